@@ -1,0 +1,38 @@
+// Selects the vendor's files. Code outside arch/ and the main loops uses only these names, which both
+// vendors define in mla::detail::arch.
+//
+// device.hpp:
+//   compiled_target, wave_size        of this compiler pass; target::none in the host pass
+//   thread_index(), workgroup_index(), workgroup_count()
+//   sync_workgroup()                  a barrier that orders shared memory
+//   shared_memory<T>()                the launch's dynamic shared memory, aligned to 1024 bytes
+//   uniform(x)                        x, which the caller knows to be the same across the wave
+//   shuffle_xor(x, mask)              x of lane ^ mask; the whole wave must call it
+//   exp2(x), log2(x), reciprocal(x), fmax(a, b)      fmax passes over a NaN
+//   pack<T>(low, high)                two floats rounded to nearest even bf16 or fp16, in one word
+//   prefetch(pointer, bytes)          a hint to bring memory into L2
+//   overlaps_launches                 whether a kernel can start before the one before it ends. If so:
+//   wait_for_previous_kernel()        all that the kernel before wrote is visible after this
+//   allow_next_kernel()               the next kernel may start
+//
+// scan.hpp:
+//   workgroup_scan<T, Threads>        `storage`, and exclusive(storage, value, identity, op, total)
+//
+// runtime.hpp (host):
+//   stream, device_info, query_device(info), launch(kernel, shape, stream, arguments...),
+//   copy_to_host(host, device, bytes, stream), clear(device, bytes, stream)
+#pragma once
+
+#include "mla/core/platform.hpp"
+
+#if MLA_HIP
+#include "mla/arch/amd/device.hpp"
+#include "mla/arch/amd/runtime.hpp"
+#include "mla/arch/amd/scan.hpp"
+#elif MLA_CUDA
+#include "mla/arch/nvidia/device.hpp"
+#include "mla/arch/nvidia/runtime.hpp"
+#include "mla/arch/nvidia/scan.hpp"
+#else
+#error "This header needs a HIP or CUDA compiler. With a host compiler, include <mla/mla.hpp> and use mla::cpu."
+#endif

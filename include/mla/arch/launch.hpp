@@ -1,0 +1,20 @@
+// The vendor-neutral types of the host-side runtime calls.
+#pragma once
+
+#include "mla/core/platform.hpp"
+
+namespace mla::detail::arch {
+
+struct device_info {
+  mla::target target = mla::target::none;
+  int compute_units = 0;
+};
+
+struct launch_shape {
+  int workgroups = 0;
+  int threads = 0;  // equal to the kernel's launch bound; a kernel compiled for no target has a bound of 1
+  int shared_bytes = 0;
+  bool overlap = false;  // the kernel calls wait_for_previous_kernel(), so it may start early
+};
+
+}  // namespace mla::detail::arch

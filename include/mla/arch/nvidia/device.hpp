@@ -1,0 +1,90 @@
+// The device-side names of arch/arch.hpp, for CUDA.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/core/numbers.hpp"
+
+namespace mla::detail::arch {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr target compiled_target = target::sm_90a;
+#else
+inline constexpr target compiled_target = target::none;
+#endif
+
+inline constexpr int wave_size = 32;
+inline constexpr bool overlaps_launches = true;
+
+MLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+MLA_DEVICE int workgroup_index() { return static_cast<int>(blockIdx.x); }
+MLA_DEVICE int workgroup_count() { return static_cast<int>(gridDim.x); }
+MLA_DEVICE void sync_workgroup() { __syncthreads(); }
+
+template <class T>
+MLA_DEVICE T& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char mla_shared_memory[];
+  return *reinterpret_cast<T*>(mla_shared_memory);
+}
+
+MLA_DEVICE int uniform(int x) { return __shfl_sync(~0U, x, 0); }
+MLA_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0U, x, mask); }
+
+MLA_DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+MLA_DEVICE float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+MLA_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+MLA_DEVICE float fmax(float a, float b) { return ::fmaxf(a, b); }
+
+template <half_float T>
+MLA_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t word;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+#else
+  word = from_float<T>(low).bits | std::uint32_t{from_float<T>(high).bits} << 16;
+#endif
+  return word;
+}
+
+/// `pointer` and `bytes` are multiples of 16.
+MLA_DEVICE void prefetch([[maybe_unused]] const void* pointer, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+#endif
+}
+
+MLA_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+MLA_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace mla::detail::arch

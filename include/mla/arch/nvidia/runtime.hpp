@@ -1,0 +1,81 @@
+// The host-side names of arch/arch.hpp, on the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+#include "mla/arch/launch.hpp"
+#include "mla/core/status.hpp"
+
+namespace mla::detail::arch {
+
+using stream = cudaStream_t;
+
+inline status to_status(cudaError_t error, const char* call) {
+  if (error == cudaSuccess) return {};
+  static_cast<void>(cudaGetLastError());  // reported here, so the caller's next check must not find it
+  const bool unsupported = error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver ||
+                           error == cudaErrorNoKernelImageForDevice || error == cudaErrorStubLibrary;
+  if (unsupported) return {status_code::unsupported_device, "device", cudaGetErrorString(error)};
+  return {status_code::runtime_error, call, cudaGetErrorString(error)};
+}
+
+/// Describes the calling thread's current device.
+inline status query_device(device_info& info) {
+  int device = 0;
+  int major = 0;
+  cudaError_t error = cudaGetDevice(&device);
+  if (error == cudaSuccess) error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  if (error == cudaSuccess) {
+    error = cudaDeviceGetAttribute(&info.compute_units, cudaDevAttrMultiProcessorCount, device);
+  }
+  if (error != cudaSuccess) return to_status(error, "cudaDeviceGetAttribute");
+  if (major != 9) return {status_code::unsupported_device, "device", "must be a Hopper GPU (H100 or H200)"};
+  info.target = target::sm_90a;
+  return {};
+}
+
+template <class... Parameters>
+status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue, const Parameters&... arguments) {
+  cudaFuncAttributes compiled{};
+  cudaError_t error = cudaFuncGetAttributes(&compiled, kernel);
+  if (error != cudaSuccess) return to_status(error, "cudaFuncGetAttributes");
+  if (compiled.maxThreadsPerBlock < shape.threads) {
+    return {status_code::unsupported_device, "device",
+            "needs a program compiled with -gencode=arch=compute_90a,code=sm_90a"};
+  }
+  if (compiled.maxDynamicSharedSizeBytes < shape.shared_bytes) {
+    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
+  }
+  // Kernels share an SM only if they divide its memory between L1 and shared memory in the same way.
+  if (error == cudaSuccess && compiled.preferredShmemCarveout != cudaSharedmemCarveoutMaxShared) {
+    error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared);
+  }
+  if (error != cudaSuccess) return to_status(error, "cudaFuncSetAttribute");
+
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(shape.workgroups));
+  config.blockDim = dim3(static_cast<unsigned>(shape.threads));
+  config.dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes);
+  config.stream = queue;
+  config.attrs = &overlap;
+  config.numAttrs = shape.overlap ? 1 : 0;
+  return to_status(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx");
+}
+
+/// Waits for the stream.
+inline status copy_to_host(void* host, const void* device, std::size_t bytes, stream queue) {
+  const cudaError_t error = cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue);
+  return to_status(error == cudaSuccess ? cudaStreamSynchronize(queue) : error, "cudaMemcpyAsync");
+}
+
+inline status clear(void* device, std::size_t bytes, stream queue) {
+  return to_status(cudaMemsetAsync(device, 0, bytes, queue), "cudaMemsetAsync");
+}
+
+}  // namespace mla::detail::arch

@@ -1,0 +1,41 @@
+// A view of a paged cache in any format.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/core/tensor.hpp"
+
+namespace mla {
+namespace detail {
+
+/// Each file in format/ specialises this. format/format.hpp lists the members.
+template <class Format>
+struct format;
+
+}  // namespace detail
+
+enum class access { read, write };
+
+/// The cache as up to three planes, each [pages, page_size, width]. They may be slices of one tensor.
+/// A value is (stored element) x (its block scale, if the format has them) x (*scale, if given).
+template <class Format, access Access = access::read>
+struct cache_view {
+  template <class T>
+  using plane = tensor<std::conditional_t<Access == access::read, const T, T>>;
+
+  plane<typename detail::format<Format>::latent_type> latent;
+  plane<typename detail::format<Format>::rope_type> rope;
+  plane<typename detail::format<Format>::scale_type> block_scales;  ///< mxfp4 and ds_v32 only
+  int pages = 0;
+  int page_size = 0;
+  const float* scale = nullptr;  ///< one value, read on the device; null means 1
+
+  MLA_HOST_DEVICE constexpr operator cache_view<Format>() const  // NOLINT(*-explicit-*): as T* to const T*
+    requires(Access == access::write)
+  {
+    return {latent, rope, block_scales, pages, page_size, scale};
+  }
+};
+
+}  // namespace mla

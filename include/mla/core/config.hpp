@@ -1,0 +1,73 @@
+// The compile-time choices of a decode call.
+#pragma once
+
+#include "mla/core/numbers.hpp"
+#include "mla/core/platform.hpp"
+
+namespace mla {
+
+/// A head count, page size or split count that the arguments give at run time.
+inline constexpr int dynamic = -1;
+
+/// A split count or tile field that the library chooses.
+inline constexpr int automatic = 0;
+
+/// `fast` allows the kernels to round q and the probabilities to fp8 where the cache is fp8.
+enum class precision { accurate, fast };
+
+/// The shape of one workgroup's main loop.
+struct tile {
+  int tokens = automatic;  ///< cache tokens per step
+  int rows = automatic;    ///< query rows (heads x query tokens) that share one read of the cache
+  int waves = automatic;   ///< waves (warps) in the workgroup
+  int stages = automatic;  ///< steps in the load pipeline
+};
+
+struct page_list;
+
+/// Derive from this and name the fields that differ:
+///
+///     struct my_config : mla::default_config {
+///       using cache = mla::fp8_e4m3fn;
+///       static constexpr int heads = 16;
+///     };
+struct default_config {
+  using query = bf16;        ///< bf16, fp16 or either fp8
+  using cache = bf16;        ///< bf16, fp16, either fp8, mxfp4 or ds_v32
+  using output = bf16;       ///< bf16 or fp16
+  using paging = page_list;  ///< page_list, block_table or top_k
+
+  static constexpr int latent = 512;
+  static constexpr int rope = 64;
+  static constexpr int heads = dynamic;
+  static constexpr int page_size = dynamic;
+  static constexpr int splits = dynamic;  ///< also `automatic`
+
+  static constexpr mla::precision precision = mla::precision::accurate;
+  static constexpr bool logit_cap = false;  ///< whether the kernels apply decode_args::logit_cap
+
+  static constexpr tile gfx942_tile{};
+  static constexpr tile gfx950_tile{};
+  static constexpr tile sm_90a_tile{};
+};
+
+namespace detail {
+
+inline constexpr int max_heads = 256;
+inline constexpr int max_splits = 1024;
+inline constexpr int max_length = 1 << 30;  // of one request, in tokens
+
+/// The config's constant, or else the run-time value.
+template <int Constant>
+MLA_HOST_DEVICE constexpr int constant_or(int value) {
+  return Constant == dynamic ? value : Constant;
+}
+
+/// The tile that a config asks for on a target, `automatic` fields and all.
+template <class Config, target Target>
+inline constexpr tile requested_tile = Target == target::gfx942   ? Config::gfx942_tile
+                                       : Target == target::gfx950 ? Config::gfx950_tile
+                                                                  : Config::sm_90a_tile;
+
+}  // namespace detail
+}  // namespace mla

@@ -1,0 +1,30 @@
+// The view that q, the output and every plane of a cache are made of.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/core/platform.hpp"
+
+namespace mla {
+
+/// A tensor [outer, inner, width] whose rows are contiguous: [tokens, heads, width] for q and the output,
+/// [pages, page_size, width] for a cache. Strides count elements of T.
+template <class T>
+struct tensor {
+  T* data = nullptr;
+  std::int64_t outer_stride = 0;
+  std::int64_t inner_stride = 0;
+
+  [[nodiscard]] MLA_HOST_DEVICE constexpr T* row(std::int64_t outer, std::int64_t inner) const {
+    return data + (outer * outer_stride) + (inner * inner_stride);
+  }
+
+  MLA_HOST_DEVICE constexpr operator tensor<const T>() const  // NOLINT(*-explicit-*): as T* to const T*
+    requires(!std::is_const_v<T>)
+  {
+    return {data, outer_stride, inner_stride};
+  }
+};
+
+}  // namespace mla

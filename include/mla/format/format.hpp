@@ -1,0 +1,55 @@
+// What a cache format must define, and what follows from it.
+//
+// `detail::format<F>` has:
+//
+//   latent_type, rope_type   the elements of the two planes. Each has a `detail::element<T>`.
+//   scale_type               the elements of the block-scale plane; `to_float` reads one
+//   scale_block              values per block scale, or 0 where there are none
+//   scaled_rope              whether the block scales go on over the rope part
+//   inline_scales            whether a packed row is [latent, scales, rope] rather than [latent, rope]
+//
+// `detail::element<T>` has:
+//
+//   bits                     per value
+//   read(row, i)             value i of a row, as a float
+//
+// and, for types under 16 bits, which reach the matrix units as bf16:
+//
+//   widen(word, i)           value i of each 16-bit half of `word`, as two bf16 in the same halves
+//   widened_exponent         those bf16 are exactly the values times 2^widened_exponent
+#pragma once
+
+#include <cstdint>
+
+#include "mla/core/cache.hpp"
+#include "mla/core/numbers.hpp"
+
+namespace mla::detail {
+
+template <class T>
+struct element;
+
+/// A format whose planes hold T and nothing else.
+template <class T>
+struct unscaled_format {
+  using latent_type = T;
+  using rope_type = T;
+  using scale_type = float;
+  static constexpr int scale_block = 0;
+  static constexpr bool scaled_rope = false;
+  static constexpr bool inline_scales = false;
+};
+
+/// The sizes of one token's row under a config.
+template <class Config>
+struct row_layout : format<typename Config::cache> {
+  using base = format<typename Config::cache>;
+  static constexpr int latent_bytes = Config::latent * element<typename base::latent_type>::bits / 8;
+  static constexpr int rope_bytes = Config::rope * element<typename base::rope_type>::bits / 8;
+  static constexpr int scaled_values = Config::latent + (base::scaled_rope ? Config::rope : 0);
+  static constexpr int scale_count = base::scale_block == 0 ? 0 : scaled_values / max(base::scale_block, 1);
+  static constexpr int scale_bytes = scale_count * static_cast<int>(sizeof(typename base::scale_type));
+  static constexpr int bytes = latent_bytes + rope_bytes + scale_bytes;
+};
+
+}  // namespace mla::detail

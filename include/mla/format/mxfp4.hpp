@@ -1,0 +1,60 @@
+// MXFP4 caches: two E2M1 values a byte, and one E8M0 scale per 32 values in a tensor of its own.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/format/format.hpp"
+
+namespace mla {
+
+struct mxfp4 {};
+
+/// Two of 0, 0.5, 1, 1.5, 2, 3, 4, 6 with a sign each. The even-numbered value is the low nibble.
+struct fp4_e2m1x2 {
+  std::uint8_t bits;
+};
+
+/// 2^(bits - 127); 0xFF is NaN.
+struct e8m0 {
+  std::uint8_t bits;
+};
+
+MLA_HOST_DEVICE float to_float(e8m0 x) {
+  if (x.bits == 0xFF) return detail::not_a_number;
+  return detail::bit_cast<float>(x.bits == 0 ? 0x00400000U : std::uint32_t{x.bits} << 23);
+}
+
+namespace detail {
+
+using fp4_magnitude = minifloat<1, 1>;
+
+template <>
+struct element<fp4_e2m1x2> {
+  static constexpr int bits = 4;
+  static constexpr int widened_exponent = fp4_magnitude::bias - 127;
+
+  MLA_HOST_DEVICE static float read(const fp4_e2m1x2* row, int i) {
+    const std::uint32_t code = std::uint32_t{row[i / 2].bits} >> (i % 2 * 4);
+    return with_sign(fp4_magnitude::decode(code & 7), (code & 8) != 0);
+  }
+
+  /// Moves seem to s000000eem000000. One multiplication makes both shifted copies, which do not overlap.
+  MLA_HOST_DEVICE static std::uint32_t widen(std::uint32_t word, int i) {
+    const std::uint32_t bytes = i < 2 ? word : word >> 8;
+    const std::uint32_t copies = i % 2 == 0 ? (bytes & 0x000F000FU) * 0x1040U : (bytes & 0x00F000F0U) * 0x104U;
+    return copies & 0x81C081C0U;
+  }
+};
+
+template <>
+struct format<mxfp4> {
+  using latent_type = fp4_e2m1x2;
+  using rope_type = fp4_e2m1x2;
+  using scale_type = e8m0;
+  static constexpr int scale_block = 32;
+  static constexpr bool scaled_rope = true;
+  static constexpr bool inline_scales = false;
+};
+
+}  // namespace detail
+}  // namespace mla

@@ -1,0 +1,74 @@
+// Views of the usual layouts, in which a row's parts and the rows themselves follow one another with no gap.
+// They take untyped pointers, so a vendor's or a framework's half-precision pointer needs no cast.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/core/args.hpp"
+#include "mla/format/format.hpp"
+
+namespace mla {
+namespace detail {
+
+/// The plane that starts `offset` bytes into rows of `row_bytes`.
+template <class T, class Void>
+constexpr auto packed_plane(Void* rows, int offset, int row_bytes, int inner) {
+  using byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  using value = std::conditional_t<std::is_const_v<Void>, const T, T>;
+  const std::int64_t stride = row_bytes / static_cast<int>(sizeof(T));
+  Void* first = rows == nullptr ? nullptr : static_cast<byte*>(rows) + offset;
+  return tensor<value>{static_cast<value*>(first), stride * inner, stride};
+}
+
+template <class Config, access Access, class Void>
+constexpr cache_view<typename Config::cache, Access> packed_cache(Void* rows, int pages, int page_size,
+                                                                  Void* block_scales) {
+  using layout = row_layout<Config>;
+  using scale_type = typename layout::scale_type;
+  const int rope_offset = layout::latent_bytes + (layout::inline_scales ? layout::scale_bytes : 0);
+  const int row_bytes = rope_offset + layout::rope_bytes;
+  return {.latent = packed_plane<typename layout::latent_type>(rows, 0, row_bytes, page_size),
+          .rope = packed_plane<typename layout::rope_type>(rows, rope_offset, row_bytes, page_size),
+          .block_scales = layout::inline_scales
+                              ? packed_plane<scale_type>(rows, layout::latent_bytes, row_bytes, page_size)
+                              : packed_plane<scale_type>(block_scales, 0, layout::scale_bytes, page_size),
+          .pages = pages,
+          .page_size = page_size};
+}
+
+}  // namespace detail
+
+/// q as one contiguous [tokens, heads, latent + rope] tensor.
+template <class Config>
+constexpr query_view<typename Config::query> packed_query(const void* q, int heads) {
+  using type = typename Config::query;
+  constexpr int size = sizeof(type);
+  constexpr int row_bytes = (Config::latent + Config::rope) * size;
+  return {.latent = detail::packed_plane<type>(q, 0, row_bytes, heads),
+          .rope = detail::packed_plane<type>(q, Config::latent * size, row_bytes, heads)};
+}
+
+/// The output as one contiguous [tokens, heads, latent] tensor.
+template <class Config>
+constexpr tensor<typename Config::output> packed_output(void* out, int heads) {
+  using type = typename Config::output;
+  return detail::packed_plane<type>(out, 0, Config::latent * static_cast<int>(sizeof(type)), heads);
+}
+
+/// The cache as one contiguous [pages, page_size, row] tensor. mxfp4 keeps its scales in a second one.
+template <class Config>
+constexpr cache_view<typename Config::cache> packed_cache(const void* rows, int pages, int page_size,
+                                                          const void* block_scales = nullptr) {
+  return detail::packed_cache<Config, access::read>(rows, pages, page_size, block_scales);
+}
+
+/// The same for `append`. The view converts to the read-only one.
+template <class Config>
+constexpr cache_view<typename Config::cache, access::write> packed_cache(void* rows, int pages, int page_size,
+                                                                         void* block_scales = nullptr) {
+  return detail::packed_cache<Config, access::write>(rows, pages, page_size, block_scales);
+}
+
+}  // namespace mla

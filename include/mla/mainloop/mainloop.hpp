@@ -1,0 +1,62 @@
+// What a target's main loop must define.
+//
+// `mainloop<Config, Target, Rows>` attends `Rows` query rows at a time. Its constants serve the host too:
+//
+//   shape                   the tile, with no `automatic` left; impossible ones fail a static_assert
+//   threads, workgroups_per_cu
+//   costs                   what the scheduler needs to know
+//   storage                 its shared memory
+//
+//   run(storage, body)      calls body(state) once in each thread. Waves with different jobs may be given
+//                           different types of state, so `body` must hold no workgroup barrier of its own.
+//   attend(state, args, piece)
+//                           starts afresh, and leaves the piece's attention in `state`
+//   for_each_output(state, args, piece, visit)
+//                           calls visit(row, column, vec<float, 4>, lse) once, in some thread, for each four
+//                           columns of each row below piece.rows. Values are normalised and scaled, and
+//                           `lse` is in base 2. A row that saw no token has zeros and -inf; a piece with a
+//                           corrupt entry has NaN in both.
+//
+// `tile_rows<Config, Target>::choices` is a std::integer_sequence of the `Rows` that the host chooses among,
+// in rising order, when the config leaves them automatic.
+#pragma once
+
+#include <utility>
+
+#include "mla/core/config.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail {
+
+template <class Config, target Target, int Rows>
+struct mainloop;
+
+template <class Config, target Target>
+struct tile_rows;
+
+/// A main loop's costs, in the time that it spends on one cached token.
+struct loop_costs {
+  int granule_log2;  // pieces begin at multiples of 2^granule_log2 tokens
+  int piece;         // starting and finishing a piece
+  int cut;           // writing a partial and merging it
+  int least_share;   // fewer tokens than this are not worth another workgroup
+};
+
+/// The host pass of a GPU compiler, and passes for other GPUs, compile empty kernels. Their launch bound of one
+/// thread is how the host finds out, before a launch, that the program was not compiled for its device.
+template <class Config, int Rows>
+struct mainloop<Config, target::none, Rows> {
+  static constexpr int threads = 1;
+  static constexpr int workgroups_per_cu = 1;
+  struct storage {};
+
+  template <class Body>
+  MLA_DEVICE static void run(storage& /*shared*/, Body /*body*/) {}
+};
+
+template <class Config>
+struct tile_rows<Config, target::none> {
+  using choices = std::integer_sequence<int, 16>;
+};
+
+}  // namespace mla::detail

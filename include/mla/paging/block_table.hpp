@@ -1,0 +1,28 @@
+// One row of page ids per request, as FlashMLA and vLLM take them.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/paging/paging.hpp"
+
+namespace mla {
+
+struct block_table {
+  const std::int32_t* table = nullptr;    ///< [batch, width] page ids; entries past a length may be junk
+  int width = 0;                          ///< entries in a row
+  std::int64_t stride = 0;                ///< entries from one row to the next
+  const std::int32_t* lengths = nullptr;  ///< [batch], in tokens
+};
+
+template <>
+struct detail::paging<block_table> : whole_pages {
+  MLA_HOST_DEVICE static token_list list(const block_table& pages, int request, int page_size) {
+    const int length = pages.lengths[request];
+    if (length < 0 || length > max_length || length > std::int64_t{pages.width} * page_size) {
+      return {.corrupt = true};
+    }
+    return {.entries = pages.table + (request * pages.stride), .length = length};
+  }
+};
+
+}  // namespace mla

@@ -1,0 +1,63 @@
+// What a kind of table must define.
+//
+// `detail::paging<P>` has:
+//
+//   per_query_token                     whether each query token is a request of its own, with no causal mask
+//   list(pages, request, page_size)     the request's entries and length. Reads no entry.
+//   entry_of(token, page_size)          which of those entries leads to a token
+//   locate(entry, token, pool)          the token's row, given that entry's value
+//
+// Reading an entry is left to the caller, so that a main loop can do it tiles ahead of the rows.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/core/config.hpp"
+#include "mla/core/math.hpp"
+
+namespace mla::detail {
+
+template <class Pages>
+struct paging;
+
+/// One request's part of a table.
+struct token_list {
+  const std::int32_t* entries = nullptr;
+  int length = 0;        // in tokens; 0 if corrupt
+  bool corrupt = false;  // its offsets or length break the table's bounds
+};
+
+struct pool_shape {
+  int pages;
+  int page_size;
+};
+
+enum class row_state {
+  present,
+  masked,   // the table leaves this token out
+  corrupt,  // the entry points outside the pool and must not be followed
+};
+
+/// Where a token's row is. `page` and `offset` mean nothing unless it is present.
+struct row_location {
+  int page;
+  int offset;
+  row_state state;
+};
+
+/// For tables whose entries are the ids of a request's pages, in order.
+struct whole_pages {
+  static constexpr bool per_query_token = false;
+
+  MLA_HOST_DEVICE static int entry_of(int token, int page_size) {
+    return static_cast<int>(static_cast<unsigned>(token) / static_cast<unsigned>(page_size));
+  }
+
+  MLA_HOST_DEVICE static row_location locate(std::int32_t page, int token, pool_shape pool) {
+    const bool inside = static_cast<unsigned>(page) < static_cast<unsigned>(pool.pages);
+    return {page, token - (entry_of(token, pool.page_size) * pool.page_size),
+            inside ? row_state::present : row_state::corrupt};
+  }
+};
+
+}  // namespace mla::detail

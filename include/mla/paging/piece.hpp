@@ -1,0 +1,54 @@
+// The unit of work of a workgroup.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/paging/request.hpp"
+
+namespace mla::detail {
+
+/// Some query rows of one request, against a range of its cached tokens. A request's rows are numbered
+/// query * heads + head. Every field is the same in all threads of a workgroup.
+struct piece {
+  detail::request request;
+  int first_row = 0;
+  int rows = 0;   // 1 to the tile's rows
+  int begin = 0;  // cached tokens [begin, end); empty only if the request is
+  int end = 0;
+  int part = 0;   // these rows are cut into `parts` token ranges, and this is number `part`
+  int parts = 1;  // with 1, the piece's result is final
+
+  // Where the parts lie in the workspace, in partial rows; see partial_row().
+  std::int64_t first_partial = 0;
+  std::int64_t second_partial = 0;
+  std::int64_t partial_stride = 0;
+
+  /// The workspace row that holds the piece's first query row for part `index`.
+  [[nodiscard]] MLA_HOST_DEVICE std::int64_t partial_row(int index) const {
+    return index == 0 ? first_partial : second_partial + ((index - 1) * partial_stride);
+  }
+};
+
+/// A row's place in q, out and lse.
+struct query_row {
+  int token;
+  int head;
+};
+
+/// `row` counts from the piece's first.
+template <class Config>
+MLA_HOST_DEVICE query_row query_row_of(const decode_args<Config>& args, const piece& piece, int row) {
+  const auto index = static_cast<unsigned>(piece.first_row + row);
+  const auto heads = static_cast<unsigned>(heads_of(args));
+  const unsigned query = piece.request.queries == 1 ? 0 : index / heads;
+  return {piece.request.first_query + static_cast<int>(query), static_cast<int>(index - (query * heads))};
+}
+
+/// Row `row` of a piece sees the cached tokens below this one, whatever the piece's own range.
+template <class Config>
+MLA_HOST_DEVICE int visible_tokens(const decode_args<Config>& args, const piece& piece, int row) {
+  const int token = query_row_of(args, piece, detail::min(row, piece.rows - 1)).token;
+  return visible_tokens(args, piece.request, token - piece.request.first_query);
+}
+
+}  // namespace mla::detail

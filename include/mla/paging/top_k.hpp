@@ -1,0 +1,32 @@
+// Sparse attention: each query token names the rows that it sees.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/paging/paging.hpp"
+
+namespace mla {
+
+struct top_k {
+  const std::int32_t* slots = nullptr;  ///< [tokens, k]: page * page_size + offset, or -1 for none
+  int k = 0;
+  std::int64_t stride = 0;  ///< entries from one query token to the next
+};
+
+template <>
+struct detail::paging<top_k> {
+  static constexpr bool per_query_token = true;
+
+  MLA_HOST_DEVICE static token_list list(const top_k& pages, int request, int /*page_size*/) {
+    return {.entries = pages.slots + (request * pages.stride), .length = pages.k};
+  }
+
+  MLA_HOST_DEVICE static int entry_of(int token, int /*page_size*/) { return token; }
+
+  MLA_HOST_DEVICE static row_location locate(std::int32_t slot, int /*token*/, pool_shape pool) {
+    if (slot < 0) return {0, 0, slot == -1 ? row_state::masked : row_state::corrupt};
+    return whole_pages::locate(whole_pages::entry_of(slot, pool.page_size), slot, pool);
+  }
+};
+
+}  // namespace mla
