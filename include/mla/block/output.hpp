@@ -1,0 +1,55 @@
+// Writes final results.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/arch.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail {
+
+MLA_DEVICE vec<float, 4> scaled(vec<float, 4> values, float factor) {
+  MLA_UNROLL
+  for (int i = 0; i < 4; ++i) values[i] *= factor;
+  return values;
+}
+
+/// The last step for four columns of a row that has seen all its tokens. `lse` is in base 2 and comes back in
+/// the base that the caller asked for.
+template <class Config>
+MLA_DEVICE void finish_output(const decode_args<Config>& args, const request& request, int head,
+                              vec<float, 4>& values, float& lse) {
+  if (args.sinks != nullptr && lse != -infinity) {
+    values = scaled(values, arch::reciprocal(1.0F + arch::exp2((args.sinks[head] * log2_e) - lse)));
+  }
+  if (request.tokens.corrupt) {
+    values = scaled(values, not_a_number);
+    lse = not_a_number;
+  }
+  if (args.lse_base == lse_base::e) lse *= ln_2;
+}
+
+template <class Config>
+MLA_DEVICE void write_output(const decode_args<Config>& args, query_row row, int column,
+                             const vec<float, 4>& values, float lse) {
+  using type = typename Config::output;
+  *reinterpret_cast<vec<std::uint32_t, 2>*>(args.out.row(row.token, row.head) + column) = {
+      arch::pack<type>(values[0], values[1]), arch::pack<type>(values[2], values[3])};
+  if (column == 0 && args.lse != nullptr) args.lse[(std::int64_t{row.token} * heads_of(args)) + row.head] = lse;
+}
+
+/// Gives the query tokens that belong to no request zeros and -inf. Every thread of the grid calls this.
+template <int Threads, class Config>
+MLA_DEVICE void clear_padding(const decode_args<Config>& args) {
+  constexpr int quads = Config::latent / 4;
+  MLA_NO_UNROLL
+  for (int token = first_padding_token(args) + arch::workgroup_index(); token < args.tokens;
+       token += arch::workgroup_count()) {
+    MLA_NO_UNROLL
+    for (int quad = arch::thread_index(); quad < heads_of(args) * quads; quad += Threads) {
+      write_output(args, {token, quad / quads}, quad % quads * 4, {}, -infinity);
+    }
+  }
+}
+
+}  // namespace mla::detail

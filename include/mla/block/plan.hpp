@@ -1,0 +1,103 @@
+// What the host decides about a call, from sizes alone: the launch, and the layout of the workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "mla/core/args.hpp"
+#include "mla/mainloop/mainloop.hpp"
+
+namespace mla {
+namespace detail {
+
+/// Workgroups form teams. A team takes a share of the batch's cached tokens, and each of its members takes
+/// one tile of query rows, so that the members' reads of the cache meet in L2. A request with more rows than
+/// a team holds takes several passes.
+struct schedule_plan {
+  int teams = 0;
+  int team_size = 1;
+  int tile_rows = 0;
+  int granule_log2 = 0;
+  int piece_cost = 0;  // these three are loop_costs in granules
+  int cut_cost = 0;
+  int least_share = 1;
+
+  int max_parts = 0;  // of a request that is cut by its own length; 0 if shares may cut anywhere
+  bool batch_invariant = false;
+  int aligned_parts = 0;     // teams per request in the aligned layout; 0 if that layout is not possible
+  int aligned_requests = 0;  // requests per team in the aligned layout
+
+  std::int64_t partial_rows = 0;  // the workspace is [partial_rows, latent] values, then [partial_rows] lse
+};
+
+inline constexpr int default_invariant_parts = 32;
+
+template <class Config>
+constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_rows, loop_costs costs,
+                                      int resident_workgroups) {
+  const int granule = 1 << costs.granule_log2;
+  const int batch = max(args.batch, 1);
+  const std::int64_t output_rows = std::int64_t{args.tokens} * args.heads;
+  const std::int64_t mean_rows = std::int64_t{ceil_div(args.tokens, batch)} * args.heads;
+
+  schedule_plan plan{.tile_rows = tile_rows,
+                     .granule_log2 = costs.granule_log2,
+                     .piece_cost = max(ceil_div(costs.piece, granule), 1),
+                     .cut_cost = ceil_div(costs.cut, granule),
+                     .least_share = max(ceil_div(costs.least_share, granule), 1),
+                     .max_parts = args.splits,
+                     .batch_invariant = args.batch_invariant};
+  plan.team_size =
+      static_cast<int>(clamp<std::int64_t>(ceil_div<std::int64_t>(mean_rows, tile_rows), 1, resident_workgroups));
+  plan.teams = resident_workgroups / plan.team_size;
+  plan.aligned_requests = ceil_div(batch, plan.teams);
+  if (args.batch_invariant && args.splits == automatic) plan.max_parts = default_invariant_parts;
+
+  if (plan.max_parts == 0) {
+    // Only a share's first and last piece can be cut. The aligned layout fits into the same space.
+    plan.partial_rows = std::int64_t{2} * plan.teams * plan.team_size * tile_rows;
+    plan.aligned_parts = max(plan.teams / batch, 1);
+    if (plan.aligned_parts > 1 && plan.aligned_parts * output_rows > plan.partial_rows) plan.aligned_parts = 0;
+  } else {
+    plan.partial_rows = plan.max_parts == 1 ? 0 : plan.max_parts * output_rows;
+    plan.aligned_parts = plan.max_parts <= plan.teams / batch ? plan.max_parts : 0;
+  }
+  return plan;
+}
+
+/// Normalised outputs of pieces that saw only some of their request's tokens, and their LSE in base 2.
+template <class Config>
+class partial_buffer {
+ public:
+  MLA_HOST_DEVICE partial_buffer(const decode_args<Config>& args, const schedule_plan& plan)
+      : values_(static_cast<float*>(args.workspace)), lse_(values_ + (plan.partial_rows * Config::latent)) {}
+
+  static constexpr std::size_t bytes(const schedule_plan& plan) {
+    return static_cast<std::size_t>(plan.partial_rows) * (Config::latent + 1) * sizeof(float);
+  }
+
+  [[nodiscard]] MLA_HOST_DEVICE vec<float, 4>& values(std::int64_t row, int column) const {
+    return *reinterpret_cast<vec<float, 4>*>(values_ + (row * Config::latent) + column);
+  }
+  [[nodiscard]] MLA_HOST_DEVICE float& lse(std::int64_t row) const { return lse_[row]; }
+
+ private:
+  float* values_;
+  float* lse_;
+};
+
+}  // namespace detail
+
+/// How to launch a kernel made of the block/ functions. It depends on the sizes and options in the arguments,
+/// never on lengths, and goes to the kernel by value.
+struct decode_plan {
+  int workgroups = 0;
+  int threads = 0;
+  int shared_bytes = 0;  ///< of dynamic shared memory
+  std::size_t workspace_bytes = 0;
+  bool needs_reduce = false;  ///< whether a request may be cut, so that `reduce` must follow
+
+  detail::schedule_plan schedule;  ///< private
+};
+
+}  // namespace mla

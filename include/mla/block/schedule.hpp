@@ -1,0 +1,251 @@
+// Divides a batch among the workgroups, on the device, from the lengths as they are when the kernel runs.
+//
+// The batch is laid on a line as cells, each as long as its cost, and every team takes an equal stretch of
+// the line: its share. There are three layouts.
+//
+//   stream    A cell is one pass over a request. Shares cut cells wherever they end, which balances any batch.
+//   parts     A request is cut by its own length, and a cell is one part. It goes to the share where it starts.
+//             This serves fixed split counts and batch invariance.
+//   aligned   Every request has the same number of cells, of length 1. Where lengths are alike this is as
+//             balanced as `stream`, with fewer pieces, and needs no search.
+//
+// The decode and the reduce kernel each work the schedule out for themselves, so none of it is stored.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/arch.hpp"
+#include "mla/block/plan.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail {
+
+enum class share_layout { stream, parts, aligned };
+
+/// One workgroup's stretch of the line.
+struct share {
+  share_layout layout = share_layout::aligned;
+  int team = 0;
+  int member = 0;
+  std::int64_t size = 0;      // it is [team * size, (team + 1) * size)
+  int request = max_int;      // the first request that reaches into it
+  std::int64_t position = 0;  // where that request starts
+
+  [[nodiscard]] MLA_DEVICE std::int64_t begin() const { return team * size; }
+  [[nodiscard]] MLA_DEVICE std::int64_t end() const { return begin() + size; }
+};
+
+/// How one request lies on the line.
+struct request_cells {
+  int rows = 0;
+  int granules = 0;
+  int passes = 0;
+  int per_pass = 1;  // cells
+  int parts = 1;     // those of a pass's cells that hold tokens
+  int cell_length = 1;
+
+  [[nodiscard]] MLA_DEVICE int count() const { return passes * per_pass; }
+  [[nodiscard]] MLA_DEVICE std::int64_t length() const { return std::int64_t{count()} * cell_length; }
+};
+
+/// The number of parts of a request that is cut by its own length alone.
+MLA_DEVICE int own_parts(const schedule_plan& plan, int length, int granules) {
+  // Parts start at 256 tokens and grow with the length, so short requests leave few partials.
+  const int wanted = plan.batch_invariant ? ceil_div(length, 256 + (length / plan.max_parts)) : plan.max_parts;
+  return max(min(wanted, granules), 1);
+}
+
+template <class Config>
+MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule_plan& plan, share_layout layout,
+                                 const request& request) {
+  request_cells cells{.rows = request.queries * heads_of(args),
+                      .granules = (request.tokens.length + (1 << plan.granule_log2) - 1) >> plan.granule_log2};
+  const int team_rows = plan.team_size * plan.tile_rows;
+  cells.passes = cells.rows <= team_rows ? min(cells.rows, 1) : ceil_div(cells.rows, team_rows);
+  if (plan.max_parts != 0) cells.parts = own_parts(plan, request.tokens.length, cells.granules);
+
+  if (layout == share_layout::stream) {
+    cells.cell_length = cells.granules + plan.piece_cost;
+  } else if (layout == share_layout::parts) {
+    cells.per_pass = cells.parts;
+    cells.cell_length = ceil_div(cells.granules, cells.parts) + plan.piece_cost;
+  } else {
+    cells.passes = 1;
+    cells.per_pass = plan.aligned_parts;
+    if (plan.max_parts == 0) cells.parts = clamp(ceil_div(cells.granules, plan.least_share), 1, cells.per_pass);
+  }
+  return cells;
+}
+
+/// What the scan adds up.
+struct workload {
+  std::int64_t length;  // on the line
+  int longest;          // request, in granules; max_int if any takes several passes
+
+  struct join {
+    MLA_HOST_DEVICE workload operator()(const workload& a, const workload& b) const {
+      return {a.length + b.length, max(a.longest, b.longest)};
+    }
+  };
+};
+
+/// Whether the aligned layout would finish about as soon as `stream`, whose shares have `size`.
+MLA_DEVICE bool prefers_aligned(const schedule_plan& plan, workload total, std::int64_t size) {
+  if (plan.aligned_parts == 0 || total.longest == max_int) return false;
+  if (plan.max_parts != 0) return true;  // every part has a team to itself
+  // Both times are multiplied by `parts`. The margin is there because a few idle CUs cost no bandwidth.
+  const std::int64_t parts = plan.aligned_parts;
+  const std::int64_t aligned = (plan.aligned_requests * (total.longest + (parts * plan.piece_cost))) +
+                               (parts > 1 ? parts * plan.cut_cost : 0);
+  const std::int64_t streamed = parts * (size + (size >> 4) + plan.piece_cost + plan.cut_cost);
+  return aligned <= streamed;
+}
+
+template <int Threads>
+struct schedule_storage {
+  typename arch::workgroup_scan<workload, Threads>::storage scan;
+  std::int64_t position;
+  int request;
+};
+
+/// The whole workgroup calls this. A barrier must pass before `shared` is used again.
+template <class Config, int Threads>
+MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
+                            const schedule_plan& plan) {
+  const int workgroup = arch::workgroup_index();
+  const int team = plan.team_size == 1 ? workgroup : workgroup / plan.team_size;
+  share result{.layout = plan.max_parts == 0 ? share_layout::stream : share_layout::parts,
+               .team = team,
+               .member = workgroup - (team * plan.team_size)};
+  const auto measure = [&](int index) {
+    const request_cells cells = lay_out(args, plan, result.layout, describe_request(args, index));
+    return workload{cells.length(), cells.passes > 1 ? max_int : cells.granules};
+  };
+
+  // Each thread measures a run of requests.
+  const int run = ceil_div(args.batch, Threads);
+  const int first = min(arch::thread_index() * run, args.batch);
+  const int last = min(first + run, args.batch);
+  workload mine{0, 0};
+  MLA_NO_UNROLL
+  for (int index = first; index < last; ++index) mine = workload::join{}(mine, measure(index));
+  workload total{0, 0};
+  const workload before =
+      arch::workgroup_scan<workload, Threads>::exclusive(shared.scan, mine, {0, 0}, workload::join{}, total);
+  result.size = max<std::int64_t>(ceil_div<std::int64_t>(total.length, plan.teams), plan.least_share);
+
+  if (prefers_aligned(plan, total, result.size)) {
+    result.layout = share_layout::aligned;
+    result.size = plan.aligned_requests;
+    result.request = team * plan.aligned_requests / plan.aligned_parts;
+    result.position = std::int64_t{result.request} * plan.aligned_parts;
+    return result;
+  }
+  if (result.begin() >= total.length) return result;
+
+  // The thread whose run holds the start of the share finds the request.
+  if (before.length <= result.begin() && result.begin() < before.length + mine.length) {
+    int index = first;
+    std::int64_t position = before.length;
+    MLA_NO_UNROLL
+    for (; index + 1 < last; ++index) {
+      const std::int64_t next = position + measure(index).length;
+      if (next > result.begin()) break;
+      position = next;
+    }
+    shared.request = index;
+    shared.position = position;
+  }
+  arch::sync_workgroup();
+  result.request = shared.request;
+  result.position = shared.position;
+  return result;
+}
+
+/// Goes through the pieces of a share. Threads need not keep in step.
+template <class Config>
+class piece_cursor {
+ public:
+  MLA_DEVICE piece_cursor(const decode_args<Config>& args, const schedule_plan& plan, const share& share)
+      : args_(args), plan_(plan), share_(share) {}
+
+  /// Returns false when there are no more.
+  MLA_DEVICE bool next(piece& result) {
+    while (share_.request < args_.batch && share_.position < share_.end()) {
+      result.request = describe_request(args_, share_.request);
+      const request_cells cells = lay_out(args_, plan_, share_.layout, result.request);
+      if (cell_ == 0 && share_.position < share_.begin()) {
+        cell_ = static_cast<int>((share_.begin() - share_.position) / cells.cell_length);
+      }
+      const int cell = cell_++;
+      const std::int64_t start = share_.position + (std::int64_t{cell} * cells.cell_length);
+      if (start >= share_.end()) return false;
+      if (cell_ >= cells.count()) {
+        cell_ = 0;
+        share_.position += cells.length();
+        ++share_.request;
+      }
+      if (cell < cells.count() && take(cells, cell, start, result)) return true;
+    }
+    return false;
+  }
+
+ private:
+  /// Fills in this workgroup's piece of a cell, if it has one.
+  MLA_DEVICE bool take(const request_cells& cells, int cell, std::int64_t start, piece& result) const {
+    const int pass = cells.passes == 1 ? 0 : cell / cells.per_pass;
+    result.first_row = ((pass * plan_.team_size) + share_.member) * plan_.tile_rows;
+    result.rows = min(cells.rows - result.first_row, plan_.tile_rows);
+    if (result.rows <= 0) return false;
+    return share_.layout == share_layout::stream ? take_overlap(cells, start, result)
+                                                 : take_part(cells, cell - (pass * cells.per_pass), start, result);
+  }
+
+  /// A cell's tokens come first and its fixed cost last, so every share that overlaps the tokens gets some.
+  /// Team t has two partial tiles: 2t for a cell that an earlier team began, and 2t + 1 for one that it begins.
+  MLA_DEVICE bool take_overlap(const request_cells& cells, std::int64_t start, piece& result) const {
+    const std::int64_t stop = start + max(cells.granules, 1);
+    if (stop <= share_.begin()) return false;
+    const auto teams_over = [&](std::int64_t excess) {
+      return excess <= 0 ? 0 : static_cast<int>(ceil_div(excess, share_.size));
+    };
+    result.part = teams_over(share_.begin() - start);
+    result.parts = result.part + 1 + teams_over(stop - share_.end());
+    set_range(static_cast<int>(max(share_.begin(), start) - start),
+              static_cast<int>(min(share_.end(), stop) - start), result);
+
+    const int slot_rows = plan_.team_size * plan_.tile_rows;
+    result.first_partial = (((2 * (share_.team - result.part)) + 1) * slot_rows) + (share_.member * plan_.tile_rows);
+    result.second_partial = result.first_partial + slot_rows;
+    result.partial_stride = std::int64_t{2} * slot_rows;
+    return true;
+  }
+
+  /// The partials are [part, token, head].
+  MLA_DEVICE bool take_part(const request_cells& cells, int part, std::int64_t start, piece& result) const {
+    if (start < share_.begin() || part >= cells.parts) return false;
+    result.part = part;
+    result.parts = cells.parts;
+    const int least = cells.granules / cells.parts;
+    const int longer_parts = cells.granules - (least * cells.parts);
+    const int first = (part * least) + min(part, longer_parts);
+    set_range(first, first + least + (part < longer_parts ? 1 : 0), result);
+
+    result.partial_stride = std::int64_t{args_.tokens} * heads_of(args_);
+    result.first_partial = (std::int64_t{result.request.first_query} * heads_of(args_)) + result.first_row;
+    result.second_partial = result.first_partial + result.partial_stride;
+    return true;
+  }
+
+  MLA_DEVICE void set_range(int first_granule, int end_granule, piece& result) const {
+    result.begin = first_granule << plan_.granule_log2;
+    result.end = min(end_granule << plan_.granule_log2, result.request.tokens.length);
+  }
+
+  const decode_args<Config>& args_;
+  const schedule_plan& plan_;
+  share share_;  // `request` and `position` advance
+  int cell_ = 0;
+};
+
+}  // namespace mla::detail

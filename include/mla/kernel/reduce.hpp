@@ -1,0 +1,14 @@
+// The reduce kernel: merges the requests that the decode kernel cut.
+#pragma once
+
+#include "mla/block/block.hpp"
+
+namespace mla::detail {
+
+template <class Config>
+MLA_KERNEL(block::reduce<Config>::threads, 2)
+void reduce_kernel(const decode_args<Config> args, const decode_plan plan) {
+  block::reduce<Config>(args, plan).for_each_result([&](const block::result& value) { block::store(args, value); });
+}
+
+}  // namespace mla::detail

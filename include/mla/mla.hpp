@@ -1,0 +1,10 @@
+// Everything: the CPU back end under any C++20 compiler, and the GPU back end under HIP or CUDA.
+#pragma once
+
+#include "mla/core/platform.hpp"
+#include "mla/device/check.hpp"
+#include "mla/format/packed.hpp"
+
+#if MLA_GPU
+#include "mla/device/decode.hpp"
+#endif
