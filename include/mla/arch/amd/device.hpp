@@ -1,0 +1,38 @@
+// The device-side names of arch/arch.hpp, for HIP. Those that are a single instruction are in
+// instructions.hpp.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/amd/instructions.hpp"
+#include "mla/core/numbers.hpp"
+
+namespace mla::detail::arch {
+
+inline constexpr int wave_size = 64;
+inline constexpr bool overlaps_launches = false;
+
+template <class T>
+MLA_DEVICE T& shared_memory() {
+  return *static_cast<T*>(lds_base());
+}
+
+MLA_DEVICE int lane_index() { return thread_index() % wave_size; }
+
+MLA_DEVICE float shuffle_xor(float x, int mask) {
+  return detail::bit_cast<float>(read_lane_at((lane_index() ^ mask) * 4, detail::bit_cast<std::uint32_t>(x)));
+}
+
+MLA_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+
+template <half_float T>
+MLA_DEVICE std::uint32_t pack(float low, float high) {
+  return from_float<T>(low).bits | std::uint32_t{from_float<T>(high).bits} << 16;
+}
+
+// A HIP kernel starts only when the one before it has ended, so there is no idle time to prefetch in.
+MLA_DEVICE void prefetch(const void* /*pointer*/, int /*bytes*/) {}
+MLA_DEVICE void wait_for_previous_kernel() {}
+MLA_DEVICE void allow_next_kernel() {}
+
+}  // namespace mla::detail::arch
