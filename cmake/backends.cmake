@@ -1,0 +1,50 @@
+# Finds the compilers for this project's own programs, and lists them in MLA_BACKENDS: cpu, cuda and hip.
+include(CheckLanguage)
+
+option(MLA_CPU "Build programs for the CPU" ON)
+set(MLA_CUDA AUTO CACHE STRING "Build programs with CUDA: ON, OFF, or AUTO for where it is found")
+set(MLA_HIP AUTO CACHE STRING "Build programs with HIP: ON, OFF, or AUTO for where it is found")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# A macro, because a language must be enabled at file scope.
+macro(mla_try_language language)
+  if(MLA_${language} STREQUAL "AUTO")
+    check_language(${language})
+  endif()
+  if(MLA_${language} AND (CMAKE_${language}_COMPILER OR NOT MLA_${language} STREQUAL "AUTO"))
+    enable_language(${language})
+    string(TOLOWER ${language} backend)
+    list(APPEND MLA_BACKENDS ${backend})
+  endif()
+endmacro()
+
+set(MLA_BACKENDS "")
+if(MLA_CPU)
+  list(APPEND MLA_BACKENDS cpu)
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+endif()
+mla_try_language(CUDA)
+if("cuda" IN_LIST MLA_BACKENDS AND NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  # CMake learnt nvcc's flag in 3.25.2, and Debian 12 has 3.25.1.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
+if(NOT DEFINED CMAKE_HIP_ARCHITECTURES)
+  if(GPU_TARGETS)
+    set(CMAKE_HIP_ARCHITECTURES ${GPU_TARGETS})
+  else()
+    set(CMAKE_HIP_ARCHITECTURES gfx942 gfx950)
+  endif()
+endif()
+mla_try_language(HIP)
+
+message(STATUS "mla: building programs for ${MLA_BACKENDS}")
