@@ -1,0 +1,313 @@
+// How the reference reads its arguments. It decodes numbers and follows tables by itself, from their
+// definitions, so that a fault in format/ or paging/ cannot cancel out. It takes only the types from there.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <optional>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "mla/core/args.hpp"
+#include "mla/format/ds_v32.hpp"
+#include "mla/format/mxfp4.hpp"
+#include "mla/paging/block_table.hpp"
+#include "mla/paging/page_list.hpp"
+#include "mla/paging/top_k.hpp"
+
+namespace mla::detail::oracle {
+
+inline constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+inline constexpr double inf = std::numeric_limits<double>::infinity();
+
+enum class number { f32, bf16, fp16, e4m3fn, e4m3fnuz, e2m1, e8m0 };
+
+template <class T>
+constexpr number number_of() {
+  if (std::is_same_v<T, bf16>) return number::bf16;
+  if (std::is_same_v<T, fp16>) return number::fp16;
+  if (std::is_same_v<T, fp8_e4m3fn>) return number::e4m3fn;
+  if (std::is_same_v<T, fp8_e4m3fnuz>) return number::e4m3fnuz;
+  if (std::is_same_v<T, fp4_e2m1x2>) return number::e2m1;
+  return std::is_same_v<T, e8m0> ? number::e8m0 : number::f32;
+}
+
+/// A sign, an exponent and a mantissa, with subnormals and no special codes.
+inline double finite_value(int code, int exponent_bits, int mantissa_bits, int bias) {
+  const int mantissa = code % (1 << mantissa_bits);
+  const int exponent = (code >> mantissa_bits) % (1 << exponent_bits);
+  const int significand = exponent == 0 ? mantissa : mantissa + (1 << mantissa_bits);
+  const double magnitude = std::ldexp(significand, std::max(exponent, 1) - bias - mantissa_bits);
+  return code >> (exponent_bits + mantissa_bits) == 0 ? magnitude : -magnitude;
+}
+
+inline double ieee_half_value(int code, int exponent_bits) {
+  const int mantissa_bits = 15 - exponent_bits;
+  const int infinite = ((1 << exponent_bits) - 1) << mantissa_bits;
+  if (code % 0x8000 > infinite) return nan;
+  if (code % 0x8000 == infinite) return code == infinite ? inf : -inf;
+  return finite_value(code, exponent_bits, mantissa_bits, (1 << (exponent_bits - 1)) - 1);
+}
+
+/// For types of at most 16 bits.
+inline double value_of(number type, int code) {
+  switch (type) {
+    case number::bf16:
+      return ieee_half_value(code, 8);
+    case number::fp16:
+      return ieee_half_value(code, 5);
+    case number::e4m3fn:
+      return code % 0x80 == 0x7F ? nan : finite_value(code, 4, 3, 7);
+    case number::e4m3fnuz:
+      return code == 0x80 ? nan : finite_value(code, 4, 3, 8);
+    case number::e2m1:
+      return finite_value(code, 2, 1, 1);
+    default:
+      return code == 0xFF ? nan : std::ldexp(1.0, code - 127);
+  }
+}
+
+/// Reads `values.size()` numbers of a type with `Bits` bits through a table of all its codes.
+template <number Type, std::size_t Bits>
+void look_up(const unsigned char* bytes, std::span<double> values) {
+  static const std::vector<double> table = [] {
+    std::vector<double> all(std::size_t{1} << Bits);
+    for (std::size_t code = 0; code < all.size(); ++code) all[code] = value_of(Type, static_cast<int>(code));
+    return all;
+  }();
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if constexpr (Bits == 16) {
+      values[i] = table[bytes[2 * i] + (256U * bytes[(2 * i) + 1])];
+    } else if constexpr (Bits == 8) {
+      values[i] = table[bytes[i]];
+    } else {
+      values[i] = table[i % 2 == 0 ? bytes[i / 2] % 16U : bytes[i / 2] / 16U];
+    }
+  }
+}
+
+/// A tensor whose element type is known at run time. Strides are in bytes.
+struct plane {
+  number type = number::f32;
+  const void* data = nullptr;
+  std::int64_t outer_stride = 0;
+  std::int64_t inner_stride = 0;
+
+  template <class T>
+  static plane of(const tensor<T>& view) {
+    constexpr std::int64_t size = sizeof(T);
+    return {number_of<std::remove_const_t<T>>(), view.data, view.outer_stride * size,
+            view.inner_stride * size};
+  }
+
+  /// The first values of a row.
+  void read(std::int64_t outer, std::int64_t inner, std::span<double> values) const {
+    if (values.empty()) return;
+    const auto* bytes =
+        static_cast<const unsigned char*>(data) + (outer * outer_stride) + (inner * inner_stride);
+    if (type == number::bf16) look_up<number::bf16, 16>(bytes, values);
+    if (type == number::fp16) look_up<number::fp16, 16>(bytes, values);
+    if (type == number::e4m3fn) look_up<number::e4m3fn, 8>(bytes, values);
+    if (type == number::e4m3fnuz) look_up<number::e4m3fnuz, 8>(bytes, values);
+    if (type == number::e2m1) look_up<number::e2m1, 4>(bytes, values);
+    if (type == number::e8m0) look_up<number::e8m0, 8>(bytes, values);
+    for (std::size_t i = 0; type == number::f32 && i < values.size(); ++i) {
+      float value = 0;
+      std::memcpy(&value, bytes + (i * sizeof(float)), sizeof(float));
+      values[i] = value;
+    }
+  }
+};
+
+/// decode_args with the config as run-time values, so that the loops are written and compiled once.
+struct call {
+  std::size_t latent = 0;
+  std::size_t rope = 0;
+  bool fast = false;
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+
+  plane q_latent;
+  plane q_rope;
+  double q_scale = 1;
+  const std::int32_t* qo_indptr = nullptr;
+
+  plane cache_latent;
+  plane cache_rope;
+  plane block_scales;
+  std::size_t scale_block = 0;    // values per block scale
+  std::size_t scaled_values = 0;  // the first so many of a row have block scales
+  double cache_scale = 1;
+  std::int64_t pages = 0;
+  std::int64_t page_size = 0;
+
+  std::optional<page_list> list;  // exactly one of these three
+  std::optional<block_table> table;
+  std::optional<top_k> sparse;
+  context_shard shard;
+
+  plane out;
+  const float* lse = nullptr;
+  double lse_unit = 1;  // natural LSE = stored LSE * lse_unit
+
+  double sm_scale = 0;
+  bool causal = false;
+  double logit_cap = 0;
+  const float* sinks = nullptr;
+};
+
+template <class Config>
+call describe(const decode_args<Config>& args) {
+  call result;
+  result.latent = Config::latent;
+  result.rope = Config::rope;
+  result.fast = Config::precision == precision::fast;
+  result.batch = args.batch;
+  result.tokens = args.tokens;
+  result.heads = args.heads;
+
+  result.q_latent = plane::of(args.q.latent);
+  result.q_rope = plane::of(args.q.rope);
+  if (args.q.scale != nullptr) result.q_scale = *args.q.scale;
+  result.qo_indptr = args.qo_indptr;
+
+  result.cache_latent = plane::of(args.cache.latent);
+  result.cache_rope = plane::of(args.cache.rope);
+  result.block_scales = plane::of(args.cache.block_scales);
+  if constexpr (std::is_same_v<typename Config::cache, mxfp4>) {
+    result.scale_block = 32;
+    result.scaled_values = result.latent + result.rope;
+  } else if constexpr (std::is_same_v<typename Config::cache, ds_v32>) {
+    result.scale_block = 128;
+    result.scaled_values = result.latent;
+  }
+  if (args.cache.scale != nullptr) result.cache_scale = *args.cache.scale;
+  result.pages = args.cache.pages;
+  result.page_size = args.cache.page_size;
+
+  if constexpr (std::is_same_v<typename Config::paging, page_list>) {
+    result.list = args.pages;
+  } else if constexpr (std::is_same_v<typename Config::paging, block_table>) {
+    result.table = args.pages;
+  } else {
+    result.sparse = args.pages;
+  }
+  result.shard = args.shard;
+
+  result.out = plane::of(args.out);
+  result.lse = args.lse;
+  result.lse_unit = args.lse_base == lse_base::two ? std::log(2.0) : 1.0;
+  result.sm_scale = args.sm_scale;
+  result.causal = args.causal;
+  result.logit_cap = args.logit_cap;
+  result.sinks = args.sinks;
+  return result;
+}
+
+/// Query tokens [first, end) of q.
+struct token_range {
+  int first = 0;
+  int end = 0;
+};
+
+/// Request number `batch` stands for the padding.
+inline token_range query_tokens(const call& args, int request) {
+  const auto start_of = [&](int index) {
+    if (index > args.batch) return args.tokens;
+    if (args.batch == 0) return 0;
+    if (args.qo_indptr == nullptr) return index * (args.tokens / args.batch);
+    return std::clamp(args.qo_indptr[index], 0, args.tokens);
+  };
+  return {start_of(request), std::max(start_of(request), start_of(request + 1))};
+}
+
+/// The slots (page * page_size + offset) of a request's cached tokens in order, or nothing if it is corrupt.
+using slot_list = std::optional<std::vector<std::int64_t>>;
+
+inline slot_list slots_of_pages(const call& args, const std::int32_t* ids, std::int64_t length) {
+  if (length > max_length) return std::nullopt;
+  std::vector<std::int64_t> slots;
+  for (std::int64_t t = 0; t < length; ++t) {
+    const std::int64_t page = ids[t / args.page_size];
+    if (page < 0 || page >= args.pages) return std::nullopt;
+    slots.push_back((page * args.page_size) + (t % args.page_size));
+  }
+  return slots;
+}
+
+inline slot_list slots_of(const call& args, const page_list& list, int request) {
+  const std::int64_t first = list.indptr[request];
+  const std::int64_t count = list.indptr[request + 1] - first;
+  if (count == 0) return std::vector<std::int64_t>{};
+  const bool full = args.page_size == 1 || list.last_page_len == nullptr;
+  const std::int64_t unused = full ? 0 : args.page_size - list.last_page_len[request];
+  if (first < 0 || count < 0 || first + count > list.index_count) return std::nullopt;
+  if (unused < 0 || unused > args.page_size) return std::nullopt;
+  return slots_of_pages(args, list.indices + first, (count * args.page_size) - unused);
+}
+
+inline slot_list slots_of(const call& args, const block_table& table, int request) {
+  const std::int64_t length = table.lengths[request];
+  if (length < 0 || length > table.width * args.page_size) return std::nullopt;
+  return slots_of_pages(args, table.table + (request * table.stride), length);
+}
+
+inline slot_list slots_of(const call& args, const top_k& sparse, int request) {
+  std::vector<std::int64_t> slots;
+  for (int i = 0; i < sparse.k; ++i) {
+    const std::int64_t slot = sparse.slots[(request * sparse.stride) + i];
+    if (slot < -1 || slot >= args.pages * args.page_size) return std::nullopt;
+    if (slot != -1) slots.push_back(slot);
+  }
+  return slots;
+}
+
+/// The slots that one query token of a request sees.
+inline slot_list visible_slots(const call& args, int request, int token) {
+  if (request == args.batch) return std::vector<std::int64_t>{};
+  if (args.sparse) return slots_of(args, *args.sparse, request);
+  slot_list slots;
+  if (args.list) slots = slots_of(args, *args.list, request);
+  if (args.table) slots = slots_of(args, *args.table, request);
+  if (!slots || !args.causal) return slots;
+
+  // Positions count through the whole request, over all ranks. The last query token has the last one.
+  const auto position_of = [&](std::size_t local) {
+    return (static_cast<std::int64_t>(local) * args.shard.ranks) + args.shard.rank;
+  };
+  const std::int64_t length = args.shard.ranks == 1 ? std::ssize(*slots) : args.shard.lengths[request];
+  const std::int64_t own_position = length - (query_tokens(args, request).end - token);
+  while (!slots->empty() && position_of(slots->size() - 1) > own_position) slots->pop_back();
+  return slots;
+}
+
+/// The latent and rope values of one head's query, scaled.
+inline void read_query(const call& args, int token, int head, std::span<double> values) {
+  args.q_latent.read(token, head, values.first(args.latent));
+  args.q_rope.read(token, head, values.last(args.rope));
+  for (double& value : values) value *= args.q_scale;
+}
+
+/// The latent and rope values of one cached token, scaled.
+inline void read_row(const call& args, std::int64_t slot, std::span<double> values) {
+  const std::int64_t page = slot / args.page_size;
+  const std::int64_t offset = slot % args.page_size;
+  args.cache_latent.read(page, offset, values.first(args.latent));
+  args.cache_rope.read(page, offset, values.last(args.rope));
+  if (args.scale_block != 0) {
+    std::vector<double> scales(args.scaled_values / args.scale_block);
+    args.block_scales.read(page, offset, scales);
+    for (std::size_t block = 0; block < scales.size(); ++block) {
+      for (double& value : values.subspan(block * args.scale_block, args.scale_block)) value *= scales[block];
+    }
+  }
+  for (double& value : values) value *= args.cache_scale;
+}
+
+}  // namespace mla::detail::oracle
