@@ -34,5 +34,6 @@
 #include "mla/arch/nvidia/runtime.hpp"
 #include "mla/arch/nvidia/scan.hpp"
 #else
-#error "This header needs a HIP or CUDA compiler. With a host compiler, include <mla/mla.hpp> and use mla::cpu."
+#error \
+    "This header needs a HIP or CUDA compiler. With a host compiler, include <mla/mla.hpp> and use mla::cpu."
 #endif

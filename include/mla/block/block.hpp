@@ -5,10 +5,10 @@
 #pragma once
 
 #include "mla/arch/arch.hpp"
+#include "mla/block/early_start.hpp"
 #include "mla/block/merge.hpp"
 #include "mla/block/output.hpp"
 #include "mla/block/plan.hpp"
-#include "mla/block/prefetch.hpp"
 #include "mla/block/schedule.hpp"
 #include "mla/mainloop/select.hpp"
 
@@ -78,27 +78,21 @@ class decode {
 
   /// Takes the launch's dynamic shared memory. Both arguments must outlive the object.
   MLA_DEVICE decode(const decode_args<Config>& args, const decode_plan& plan)
-      : args_(args), plan_(plan.schedule), shared_(detail::arch::shared_memory<detail::decode_storage<loop>>()) {}
+      : args_(args),
+        plan_(plan.schedule),
+        shared_(detail::arch::shared_memory<detail::decode_storage<loop>>()) {}
 
   /// Finds this workgroup's share of the batch. Call it once, before anything reads what an earlier kernel
   /// wrote: it is also where a kernel that was allowed to start early waits for the one before it.
   MLA_DEVICE share schedule() {
-    share mine;
-    if constexpr (compiled) {
-      MLA_NO_UNROLL
-      for (bool guessing = detail::arch::overlaps_launches && MLA_X_PREFETCH > 0;; guessing = false) {
-        if (!guessing) {
-          detail::arch::wait_for_previous_kernel();
-          detail::arch::allow_next_kernel();
-        }
-        mine = detail::find_share(shared_.schedule, args_, plan_);
-        if (!guessing) break;
-        piece first;
-        if (detail::piece_cursor(args_, plan_, mine).next(first)) detail::prefetch_piece<threads>(args_, first);
-        detail::arch::sync_workgroup();
-      }
+    if constexpr (!compiled) {
+      return {};
+    } else if constexpr (detail::arch::overlaps_launches) {
+      return detail::find_share_early(shared_.schedule, args_, plan_);
+    } else {
+      return detail::find_share(shared_.schedule, args_, plan_,
+                                detail::measure_own_run<threads>(args_, plan_));
     }
-    return mine;
   }
 
   /// Gives query tokens that belong to no request zeros and -inf.
@@ -109,10 +103,14 @@ class decode {
   /// and must hold no workgroup barrier.
   template <class Body>
   MLA_DEVICE void for_each_piece(const share& mine, Body body) {
-    loop::run(shared_.loop, [&](auto& state) {
-      detail::piece_cursor cursor(args_, plan_, mine);
-      for (piece current; cursor.next(current);) body(state, current);
-    });
+    detail::piece_cursor cursor(args_, plan_, mine);
+    if constexpr (requires { loop::run(shared_.loop, cursor, body); }) {
+      loop::run(shared_.loop, cursor, body);
+    } else {
+      loop::run(shared_.loop, [&](auto& state) {
+        for (piece current; cursor.next(current);) body(state, current);
+      });
+    }
   }
 
   /// Attends to the piece's tokens. Follow it with exactly one of the three functions below.
@@ -137,11 +135,12 @@ class decode {
   template <class State>
   MLA_DEVICE void store_partial(State& state, const piece& current) const {
     const detail::partial_buffer<Config> partials(args_, plan_);
-    const std::int64_t first = current.partial_row(current.part);
-    loop::for_each_output(state, args_, current, [&](int row, int column, const vec<float, 4>& values, float lse) {
-      partials.values(first + row, column) = values;
-      if (column == 0) partials.lse(first + row) = lse;
-    });
+    const int first = current.partial_row(current.part);
+    loop::for_each_output(state, args_, current,
+                          [&](int row, int column, const vec<float, 4>& values, float lse) {
+                            partials.values(first + row, column) = values;
+                            if (column == 0) partials.lse(first + row) = lse;
+                          });
   }
 
  private:
@@ -161,14 +160,16 @@ class reduce {
   MLA_DEVICE reduce(const decode_args<Config>& args, const decode_plan& plan)
       : args_(args), plan_(plan.schedule) {}
 
-  /// Merges this workgroup's share of the requests that were cut, and calls visit(result), in some thread, for
-  /// every four columns of it. Call it once.
+  /// Merges this workgroup's share of the requests that were cut, and calls visit(result), in some thread,
+  /// for every four columns of it. Call it once.
   template <class Visit>
   MLA_DEVICE void for_each_result(Visit visit) const {
     // Where this kernel starts early, it does so after the decode kernel's own wait: the lengths are final.
     detail::arch::allow_next_kernel();
     auto& shared = detail::arch::shared_memory<detail::schedule_storage<threads>>();
-    detail::piece_cursor cursor(args_, plan_, detail::find_share(shared, args_, plan_));
+    detail::piece_cursor cursor(
+        args_, plan_,
+        detail::find_share(shared, args_, plan_, detail::measure_own_run<threads>(args_, plan_)));
     const detail::partial_buffer<Config> partials(args_, plan_);
     for (piece current; cursor.next(current);) {
       if (current.parts == 1) continue;

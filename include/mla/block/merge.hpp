@@ -5,8 +5,6 @@
 // depends on n alone.
 #pragma once
 
-#include <cstdint>
-
 #include "mla/arch/arch.hpp"
 #include "mla/block/output.hpp"
 #include "mla/block/plan.hpp"
@@ -81,7 +79,7 @@ MLA_DEVICE void merge_slice(const partial_buffer<Config>& partials, const piece&
         for (int q = 0; q < quads_at_once; ++q) {
           lse[q][p] = -infinity;
           if (part < piece.parts && quad_at(q) < end) {
-            const std::int64_t row = piece.partial_row(part) + (quad_at(q) / row_quads);
+            const int row = piece.partial_row(part) + (quad_at(q) / row_quads);
             lse[q][p] = partials.lse(row);
             values[q][p] = partials.values(row, quad_at(q) % row_quads * 4);
           }

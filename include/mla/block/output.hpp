@@ -8,12 +8,6 @@
 
 namespace mla::detail {
 
-MLA_DEVICE vec<float, 4> scaled(vec<float, 4> values, float factor) {
-  MLA_UNROLL
-  for (int i = 0; i < 4; ++i) values[i] *= factor;
-  return values;
-}
-
 /// The last step for four columns of a row that has seen all its tokens. `lse` is in base 2 and comes back in
 /// the base that the caller asked for.
 template <class Config>
@@ -35,7 +29,8 @@ MLA_DEVICE void write_output(const decode_args<Config>& args, query_row row, int
   using type = typename Config::output;
   *reinterpret_cast<vec<std::uint32_t, 2>*>(args.out.row(row.token, row.head) + column) = {
       arch::pack<type>(values[0], values[1]), arch::pack<type>(values[2], values[3])};
-  if (column == 0 && args.lse != nullptr) args.lse[(std::int64_t{row.token} * heads_of(args)) + row.head] = lse;
+  if (column == 0 && args.lse != nullptr)
+    args.lse[(std::int64_t{row.token} * heads_of(args)) + row.head] = lse;
 }
 
 /// Gives the query tokens that belong to no request zeros and -inf. Every thread of the grid calls this.

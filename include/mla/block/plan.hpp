@@ -1,6 +1,7 @@
 // What the host decides about a call, from sizes alone: the launch, and the layout of the workspace.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,7 +21,7 @@ struct schedule_plan {
   int granule_log2 = 0;
   int piece_cost = 0;  // these three are loop_costs in granules
   int cut_cost = 0;
-  int least_share = 1;
+  int least_share_log2 = 0;
 
   int max_parts = 0;  // of a request that is cut by its own length; 0 if shares may cut anywhere
   bool batch_invariant = false;
@@ -29,8 +30,6 @@ struct schedule_plan {
 
   std::int64_t partial_rows = 0;  // the workspace is [partial_rows, latent] values, then [partial_rows] lse
 };
-
-inline constexpr int default_invariant_parts = 32;
 
 template <class Config>
 constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_rows, loop_costs costs,
@@ -44,11 +43,12 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
                      .granule_log2 = costs.granule_log2,
                      .piece_cost = max(ceil_div(costs.piece, granule), 1),
                      .cut_cost = ceil_div(costs.cut, granule),
-                     .least_share = max(ceil_div(costs.least_share, granule), 1),
+                     .least_share_log2 = std::countr_zero(
+                         std::bit_ceil(static_cast<unsigned>(ceil_div(costs.least_share, granule)))),
                      .max_parts = args.splits,
                      .batch_invariant = args.batch_invariant};
-  plan.team_size =
-      static_cast<int>(clamp<std::int64_t>(ceil_div<std::int64_t>(mean_rows, tile_rows), 1, resident_workgroups));
+  plan.team_size = static_cast<int>(
+      clamp<std::int64_t>(ceil_div<std::int64_t>(mean_rows, tile_rows), 1, resident_workgroups));
   plan.teams = resident_workgroups / plan.team_size;
   plan.aligned_requests = ceil_div(batch, plan.teams);
   if (args.batch_invariant && args.splits == automatic) plan.max_parts = default_invariant_parts;
@@ -57,7 +57,8 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
     // Only a share's first and last piece can be cut. The aligned layout fits into the same space.
     plan.partial_rows = std::int64_t{2} * plan.teams * plan.team_size * tile_rows;
     plan.aligned_parts = max(plan.teams / batch, 1);
-    if (plan.aligned_parts > 1 && plan.aligned_parts * output_rows > plan.partial_rows) plan.aligned_parts = 0;
+    if (plan.aligned_parts > 1 && plan.aligned_parts * output_rows > plan.partial_rows)
+      plan.aligned_parts = 0;
   } else {
     plan.partial_rows = plan.max_parts == 1 ? 0 : plan.max_parts * output_rows;
     plan.aligned_parts = plan.max_parts <= plan.teams / batch ? plan.max_parts : 0;

@@ -3,8 +3,9 @@
 // The batch is laid on a line as cells, each as long as its cost, and every team takes an equal stretch of
 // the line: its share. There are three layouts.
 //
-//   stream    A cell is one pass over a request. Shares cut cells wherever they end, which balances any batch.
-//   parts     A request is cut by its own length, and a cell is one part. It goes to the share where it starts.
+//   stream    A cell is one pass over a request. Shares cut cells wherever they end, which balances any
+//   batch. parts     A request is cut by its own length, and a cell is one part. It goes to the share where
+//   it starts.
 //             This serves fixed split counts and batch invariance.
 //   aligned   Every request has the same number of cells, of length 1. Where lengths are alike this is as
 //             balanced as `stream`, with fewer pieces, and needs no search.
@@ -51,15 +52,17 @@ struct request_cells {
 /// The number of parts of a request that is cut by its own length alone.
 MLA_DEVICE int own_parts(const schedule_plan& plan, int length, int granules) {
   // Parts start at 256 tokens and grow with the length, so short requests leave few partials.
-  const int wanted = plan.batch_invariant ? ceil_div(length, 256 + (length / plan.max_parts)) : plan.max_parts;
+  const int wanted =
+      plan.batch_invariant ? ceil_div(length, 256 + (length / plan.max_parts)) : plan.max_parts;
   return max(min(wanted, granules), 1);
 }
 
 template <class Config>
-MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule_plan& plan, share_layout layout,
-                                 const request& request) {
-  request_cells cells{.rows = request.queries * heads_of(args),
-                      .granules = (request.tokens.length + (1 << plan.granule_log2) - 1) >> plan.granule_log2};
+MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule_plan& plan,
+                                 share_layout layout, const request& request) {
+  request_cells cells{
+      .rows = request.queries * heads_of(args),
+      .granules = (request.tokens.length + (1 << plan.granule_log2) - 1) >> plan.granule_log2};
   const int team_rows = plan.team_size * plan.tile_rows;
   cells.passes = cells.rows <= team_rows ? min(cells.rows, 1) : ceil_div(cells.rows, team_rows);
   if (plan.max_parts != 0) cells.parts = own_parts(plan, request.tokens.length, cells.granules);
@@ -72,7 +75,8 @@ MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule
   } else {
     cells.passes = 1;
     cells.per_pass = plan.aligned_parts;
-    if (plan.max_parts == 0) cells.parts = clamp(ceil_div(cells.granules, plan.least_share), 1, cells.per_pass);
+    if (plan.max_parts == 0)
+      cells.parts = clamp(((cells.granules - 1) >> plan.least_share_log2) + 1, 1, cells.per_pass);
   }
   return cells;
 }
@@ -106,38 +110,58 @@ struct schedule_storage {
   typename arch::workgroup_scan<workload, Threads>::storage scan;
   std::int64_t position;
   int request;
+  bool guess_is_wrong;  // see early_start.hpp
 };
 
-/// The whole workgroup calls this. A barrier must pass before `shared` is used again.
-template <class Config, int Threads>
-MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
-                            const schedule_plan& plan) {
-  const int workgroup = arch::workgroup_index();
-  const int team = plan.team_size == 1 ? workgroup : workgroup / plan.team_size;
-  share result{.layout = plan.max_parts == 0 ? share_layout::stream : share_layout::parts,
-               .team = team,
-               .member = workgroup - (team * plan.team_size)};
-  const auto measure = [&](int index) {
-    const request_cells cells = lay_out(args, plan, result.layout, describe_request(args, index));
-    return workload{cells.length(), cells.passes > 1 ? max_int : cells.granules};
-  };
+MLA_DEVICE share_layout scanned_layout(const schedule_plan& plan) {
+  return plan.max_parts == 0 ? share_layout::stream : share_layout::parts;
+}
 
-  // Each thread measures a run of requests.
-  const int run = ceil_div(args.batch, Threads);
-  const int first = min(arch::thread_index() * run, args.batch);
-  const int last = min(first + run, args.batch);
+template <class Config>
+MLA_DEVICE workload measure(const decode_args<Config>& args, const schedule_plan& plan, int index) {
+  const request_cells cells = lay_out(args, plan, scanned_layout(plan), describe_request(args, index));
+  return {cells.length(), cells.passes > 1 ? max_int : cells.granules};
+}
+
+/// The requests that one thread measures.
+template <int Threads>
+struct request_run {
+  int first;
+  int last;
+
+  MLA_DEVICE explicit request_run(int batch)
+      : first(min(arch::thread_index() * ceil_div(batch, Threads), batch)),
+        last(min(first + ceil_div(batch, Threads), batch)) {}
+};
+
+template <int Threads, class Config>
+MLA_DEVICE workload measure_own_run(const decode_args<Config>& args, const schedule_plan& plan) {
+  const request_run<Threads> run(args.batch);
   workload mine{0, 0};
   MLA_NO_UNROLL
-  for (int index = first; index < last; ++index) mine = workload::join{}(mine, measure(index));
+  for (int index = run.first; index < run.last; ++index)
+    mine = workload::join{}(mine, measure(args, plan, index));
+  return mine;
+}
+
+/// The whole workgroup calls this, each thread with its measure_own_run(). A barrier must pass before
+/// `shared` is used again.
+template <class Config, int Threads>
+MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
+                            const schedule_plan& plan, workload mine) {
+  const int workgroup = arch::workgroup_index();
+  const int team = plan.team_size == 1 ? workgroup : quotient(workgroup, plan.team_size);
+  share result{.layout = scanned_layout(plan), .team = team, .member = workgroup - (team * plan.team_size)};
   workload total{0, 0};
   const workload before =
       arch::workgroup_scan<workload, Threads>::exclusive(shared.scan, mine, {0, 0}, workload::join{}, total);
-  result.size = max<std::int64_t>(ceil_div<std::int64_t>(total.length, plan.teams), plan.least_share);
+  result.size =
+      max<std::int64_t>(ceil_div<std::int64_t>(total.length, plan.teams), 1 << plan.least_share_log2);
 
   if (prefers_aligned(plan, total, result.size)) {
     result.layout = share_layout::aligned;
     result.size = plan.aligned_requests;
-    result.request = team * plan.aligned_requests / plan.aligned_parts;
+    result.request = quotient(team * plan.aligned_requests, plan.aligned_parts);
     result.position = std::int64_t{result.request} * plan.aligned_parts;
     return result;
   }
@@ -145,11 +169,12 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
 
   // The thread whose run holds the start of the share finds the request.
   if (before.length <= result.begin() && result.begin() < before.length + mine.length) {
-    int index = first;
+    const request_run<Threads> run(args.batch);
+    int index = run.first;
     std::int64_t position = before.length;
     MLA_NO_UNROLL
-    for (; index + 1 < last; ++index) {
-      const std::int64_t next = position + measure(index).length;
+    for (; index + 1 < run.last; ++index) {
+      const std::int64_t next = position + measure(args, plan, index).length;
       if (next > result.begin()) break;
       position = next;
     }
@@ -174,8 +199,9 @@ class piece_cursor {
     while (share_.request < args_.batch && share_.position < share_.end()) {
       result.request = describe_request(args_, share_.request);
       const request_cells cells = lay_out(args_, plan_, share_.layout, result.request);
-      if (cell_ == 0 && share_.position < share_.begin()) {
-        cell_ = static_cast<int>((share_.begin() - share_.position) / cells.cell_length);
+      if (const std::int64_t behind = share_.begin() - share_.position;
+          cell_ == 0 && behind >= cells.cell_length) {
+        cell_ = static_cast<int>(cells.cell_length == 1 ? behind : behind / cells.cell_length);
       }
       const int cell = cell_++;
       const std::int64_t start = share_.position + (std::int64_t{cell} * cells.cell_length);
@@ -193,16 +219,18 @@ class piece_cursor {
  private:
   /// Fills in this workgroup's piece of a cell, if it has one.
   MLA_DEVICE bool take(const request_cells& cells, int cell, std::int64_t start, piece& result) const {
-    const int pass = cells.passes == 1 ? 0 : cell / cells.per_pass;
+    const int pass = cells.passes == 1 ? 0 : quotient(cell, cells.per_pass);
     result.first_row = ((pass * plan_.team_size) + share_.member) * plan_.tile_rows;
     result.rows = min(cells.rows - result.first_row, plan_.tile_rows);
     if (result.rows <= 0) return false;
-    return share_.layout == share_layout::stream ? take_overlap(cells, start, result)
-                                                 : take_part(cells, cell - (pass * cells.per_pass), start, result);
+    return share_.layout == share_layout::stream
+               ? take_overlap(cells, start, result)
+               : take_part(cells, cell - (pass * cells.per_pass), start, result);
   }
 
   /// A cell's tokens come first and its fixed cost last, so every share that overlaps the tokens gets some.
-  /// Team t has two partial tiles: 2t for a cell that an earlier team began, and 2t + 1 for one that it begins.
+  /// Team t has two partial tiles: 2t for a cell that an earlier team began, and 2t + 1 for one that it
+  /// begins.
   MLA_DEVICE bool take_overlap(const request_cells& cells, std::int64_t start, piece& result) const {
     const std::int64_t stop = start + max(cells.granules, 1);
     if (stop <= share_.begin()) return false;
@@ -215,9 +243,10 @@ class piece_cursor {
               static_cast<int>(min(share_.end(), stop) - start), result);
 
     const int slot_rows = plan_.team_size * plan_.tile_rows;
-    result.first_partial = (((2 * (share_.team - result.part)) + 1) * slot_rows) + (share_.member * plan_.tile_rows);
+    result.first_partial =
+        (((2 * (share_.team - result.part)) + 1) * slot_rows) + (share_.member * plan_.tile_rows);
     result.second_partial = result.first_partial + slot_rows;
-    result.partial_stride = std::int64_t{2} * slot_rows;
+    result.partial_stride = 2 * slot_rows;
     return true;
   }
 
@@ -226,13 +255,13 @@ class piece_cursor {
     if (start < share_.begin() || part >= cells.parts) return false;
     result.part = part;
     result.parts = cells.parts;
-    const int least = cells.granules / cells.parts;
+    const int least = quotient(cells.granules, cells.parts);
     const int longer_parts = cells.granules - (least * cells.parts);
     const int first = (part * least) + min(part, longer_parts);
     set_range(first, first + least + (part < longer_parts ? 1 : 0), result);
 
-    result.partial_stride = std::int64_t{args_.tokens} * heads_of(args_);
-    result.first_partial = (std::int64_t{result.request.first_query} * heads_of(args_)) + result.first_row;
+    result.partial_stride = args_.tokens * heads_of(args_);
+    result.first_partial = (result.request.first_query * heads_of(args_)) + result.first_row;
     result.second_partial = result.first_partial + result.partial_stride;
     return true;
   }

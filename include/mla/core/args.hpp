@@ -51,7 +51,8 @@ struct decode_args {
   float sm_scale = detail::not_a_number;  ///< must be set: a wrong default would be silent
   bool causal = true;                     ///< of Q query tokens and L cached, query i sees tokens 0 to L-Q+i
   float logit_cap = 0;                    ///< with Config::logit_cap: s becomes cap * tanh(s / cap)
-  const float* sinks = nullptr;  ///< [heads], optional: out is scaled by 1 / (1 + exp(sink - lse)); lse is not
+  const float* sinks =
+      nullptr;  ///< [heads], optional: out is scaled by 1 / (1 + exp(sink - lse)); lse is not
 
   /// The most parts that a request is cut into, or `automatic` to balance the batch over the device.
   int splits = Config::splits == dynamic ? automatic : Config::splits;

@@ -31,9 +31,10 @@ struct cache_view {
   int page_size = 0;
   const float* scale = nullptr;  ///< one value, read on the device; null means 1
 
-  MLA_HOST_DEVICE constexpr operator cache_view<Format>() const  // NOLINT(*-explicit-*): as T* to const T*
-    requires(Access == access::write)
-  {
+  template <access Read>
+    requires(Read == access::read)
+  MLA_HOST_DEVICE constexpr operator cache_view<Format, Read>()
+      const {  // NOLINT(*-explicit-*): as T* to const T*
     return {latent, rope, block_scales, pages, page_size, scale};
   }
 };

@@ -55,6 +55,7 @@ namespace detail {
 
 inline constexpr int max_heads = 256;
 inline constexpr int max_splits = 1024;
+inline constexpr int default_invariant_parts = 32;
 inline constexpr int max_length = 1 << 30;  // of one request, in tokens
 
 /// The config's constant, or else the run-time value.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "mla/core/platform.hpp"
 
@@ -32,7 +33,13 @@ MLA_HOST_DEVICE constexpr T clamp(T value, T low, T high) {
 /// For a >= 0 and b > 0.
 template <class T>
 MLA_HOST_DEVICE constexpr T ceil_div(T a, T b) {
-  return (a + b - 1) / b;
+  using type = std::make_unsigned_t<T>;
+  return static_cast<T>((static_cast<type>(a) + static_cast<type>(b) - 1) / static_cast<type>(b));
+}
+
+/// a / b for a >= 0 and b > 0. GPUs divide in software, and unsigned division is the shorter routine.
+MLA_HOST_DEVICE constexpr int quotient(int a, int b) {
+  return static_cast<int>(static_cast<unsigned>(a) / static_cast<unsigned>(b));
 }
 
 template <class T>
@@ -66,4 +73,13 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) vec {
   MLA_HOST_DEVICE constexpr const T& operator[](int i) const { return values[i]; }
 };
 
+namespace detail {
+
+MLA_HOST_DEVICE vec<float, 4> scaled(vec<float, 4> values, float factor) {
+  MLA_UNROLL
+  for (int i = 0; i < 4; ++i) values[i] *= factor;
+  return values;
+}
+
+}  // namespace detail
 }  // namespace mla

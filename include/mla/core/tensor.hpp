@@ -20,9 +20,9 @@ struct tensor {
     return data + (outer * outer_stride) + (inner * inner_stride);
   }
 
-  MLA_HOST_DEVICE constexpr operator tensor<const T>() const  // NOLINT(*-explicit-*): as T* to const T*
-    requires(!std::is_const_v<T>)
-  {
+  template <class Const>
+    requires std::is_same_v<Const, const T>
+  MLA_HOST_DEVICE constexpr operator tensor<Const>() const {  // NOLINT(*-explicit-*): as T* to const T*
     return {data, outer_stride, inner_stride};
   }
 };

@@ -22,6 +22,16 @@ namespace mla::detail {
 
 inline constexpr int max_output_rows = 1 << 30;
 
+/// The fields that describe the cache.
+template <class Config>
+constexpr void check_row_config() {
+  static_assert(Config::latent == 256 || Config::latent == 512, "Config::latent must be 256 or 512.");
+  static_assert(Config::rope == 0 || Config::rope == 32 || Config::rope == 64,
+                "Config::rope must be 0, 32 or 64.");
+  static_assert(Config::page_size == dynamic || Config::page_size >= 1,
+                "Config::page_size must be mla::dynamic or at least 1.");
+}
+
 template <class Config>
 constexpr void check_config() {
   using query = typename Config::query;
@@ -30,12 +40,9 @@ constexpr void check_config() {
   static_assert(half_float<typename Config::output>, "Config::output must be bf16 or fp16.");
   static_assert(!(half_float<query> && half_float<cache>) || std::is_same_v<query, cache>,
                 "A 16-bit query and a 16-bit cache must have the same type.");
-  static_assert(Config::latent == 256 || Config::latent == 512, "Config::latent must be 256 or 512.");
-  static_assert(Config::rope == 0 || Config::rope == 32 || Config::rope == 64, "Config::rope must be 0, 32 or 64.");
+  check_row_config<Config>();
   static_assert(Config::heads == dynamic || (Config::heads >= 1 && Config::heads <= max_heads),
                 "Config::heads must be mla::dynamic or from 1 to 256.");
-  static_assert(Config::page_size == dynamic || Config::page_size >= 1,
-                "Config::page_size must be mla::dynamic or at least 1.");
   static_assert(Config::splits >= dynamic && Config::splits <= max_splits,
                 "Config::splits must be mla::dynamic, mla::automatic or from 1 to 1024.");
 }
@@ -63,7 +70,8 @@ inline status check_array(const void* pointer, bool needed, const char* name) {
 
 /// A stride over a dimension of size 1 is never used, and frameworks put anything there.
 template <class T>
-bool strides_are_multiples(const tensor<T>& view, std::int64_t outer, std::int64_t inner, std::int64_t bytes) {
+bool strides_are_multiples(const tensor<T>& view, std::int64_t outer, std::int64_t inner,
+                           std::int64_t bytes) {
   constexpr auto size = static_cast<std::int64_t>(sizeof(T));
   return (outer <= 1 || view.outer_stride % (bytes / size) == 0) &&
          (inner <= 1 || view.inner_stride % (bytes / size) == 0);
@@ -72,16 +80,17 @@ bool strides_are_multiples(const tensor<T>& view, std::int64_t outer, std::int64
 template <class T>
 status check_rows(const tensor<T>& view, std::int64_t outer, std::int64_t inner, const char* name) {
   if (outer == 0) return {};
-  return first_failure(
-      {require(view.data != nullptr, name, "must not be null"),
-       require(is_aligned(view.data, 16), name, "must be aligned to 16 bytes"),
-       require(strides_are_multiples(view, outer, inner, 16), name, "must have strides that are multiples of 16 bytes")});
+  return first_failure({require(view.data != nullptr, name, "must not be null"),
+                        require(is_aligned(view.data, 16), name, "must be aligned to 16 bytes"),
+                        require(strides_are_multiples(view, outer, inner, 16), name,
+                                "must have strides that are multiples of 16 bytes")});
 }
 
 /// Whether no two rows of `width` elements share memory, for tensors laid out in either order of dimensions.
 template <class T>
 bool rows_are_disjoint(const tensor<T>& view, std::int64_t outer, std::int64_t inner, std::int64_t width) {
-  const auto nests = [width](std::int64_t count, std::int64_t stride, std::int64_t repeats, std::int64_t step) {
+  const auto nests = [width](std::int64_t count, std::int64_t stride, std::int64_t repeats,
+                             std::int64_t step) {
     const std::int64_t span = ((count - 1) * std::abs(stride)) + width;
     return (count <= 1 || std::abs(stride) >= width) && (repeats <= 1 || std::abs(step) >= span);
   };
@@ -123,15 +132,18 @@ inline status check_pages(const block_table& pages, int batch) {
 }
 
 inline status check_pages(const top_k& pages, int batch) {
-  return first_failure({require(pages.k >= 0 && pages.k <= max_length, "pages.k", "must be from 0 to 2^30"),
-                        require(batch <= 1 || pages.stride >= pages.k, "pages.stride", "must be at least pages.k"),
-                        check_array(pages.slots, batch > 0 && pages.k > 0, "pages.slots")});
+  return first_failure(
+      {require(pages.k >= 0 && pages.k <= max_length, "pages.k", "must be from 0 to 2^30"),
+       require(batch <= 1 || pages.stride >= pages.k, "pages.stride", "must be at least pages.k"),
+       check_array(pages.slots, batch > 0 && pages.k > 0, "pages.slots")});
 }
 
 /// All that the size of the workspace depends on.
 template <class Config>
 constexpr status check_sizes(const decode_args<Config>& args) {
   check_config<Config>();
+  const int most_parts =
+      args.splits == automatic && args.batch_invariant ? default_invariant_parts : args.splits;
   return first_failure({
       require(args.batch >= 0 && args.batch <= max_output_rows, "batch", "must be from 0 to 2^30"),
       require(args.tokens >= 0, "tokens", "must not be negative"),
@@ -139,8 +151,12 @@ constexpr status check_sizes(const decode_args<Config>& args) {
       require(Config::heads == dynamic || args.heads == Config::heads, "heads", "must equal Config::heads"),
       require(std::int64_t{args.tokens} * args.heads <= max_output_rows, "tokens",
               "times heads must be at most 2^30"),
-      require(args.splits >= 0 && args.splits <= max_splits, "splits", "must be mla::automatic or from 1 to 1024"),
-      require(Config::splits == dynamic || args.splits == Config::splits, "splits", "must equal Config::splits"),
+      require(args.splits >= 0 && args.splits <= max_splits, "splits",
+              "must be mla::automatic or from 1 to 1024"),
+      require(std::int64_t{args.tokens} * args.heads <= max_output_rows / max(most_parts, 1), "splits",
+              "times tokens times heads must be at most 2^30"),
+      require(Config::splits == dynamic || args.splits == Config::splits, "splits",
+              "must equal Config::splits"),
   });
 }
 
@@ -151,7 +167,8 @@ status check_queries(const decode_args<Config>& args) {
   return first_failure({
       require(!sparse || args.batch == args.tokens, "batch", "must equal tokens with top_k paging"),
       require(!sparse || args.qo_indptr == nullptr, "qo_indptr", "must be null with top_k paging"),
-      require(even || args.qo_indptr != nullptr, "tokens", "must be a multiple of batch where qo_indptr is null"),
+      require(even || args.qo_indptr != nullptr, "tokens",
+              "must be a multiple of batch where qo_indptr is null"),
       check_array(args.qo_indptr, false, "qo_indptr"),
       check_rows(args.q.latent, args.tokens, args.heads, "q.latent"),
       check_rows(args.q.rope, Config::rope == 0 ? 0 : args.tokens, args.heads, "q.rope"),
@@ -192,11 +209,12 @@ status check_arguments(const decode_args<Config>& args) {
   });
 }
 
-template <class Config>
-status check_workspace(const decode_args<Config>& args, std::size_t needed) {
+template <class Args>
+status check_workspace(const Args& args, std::size_t needed) {
   if (needed == 0) return {};
   if (args.workspace_bytes < needed) {
-    return {status_code::workspace_too_small, "workspace_bytes", "must be at least what workspace_size reports"};
+    return {status_code::workspace_too_small, "workspace_bytes",
+            "must be at least what workspace_size reports"};
   }
   return first_failure({require(args.workspace != nullptr, "workspace", "must not be null"),
                         require(is_aligned(args.workspace, 16), "workspace", "must be aligned to 16 bytes")});

@@ -18,18 +18,19 @@ namespace detail {
 
 template <int Rows, class Config>
 status launch_decode(const decode_args<Config>& args, const decode_plan& plan, stream queue) {
-  return arch::launch(decode_kernel<Config, Rows>, {plan.workgroups, plan.threads, plan.shared_bytes, true}, queue,
-                      args, plan);
+  return arch::launch(decode_kernel<Config, Rows>, {plan.workgroups, plan.threads, plan.shared_bytes, true},
+                      queue, args, plan);
 }
 
 /// The reduce kernel reads the lengths before it waits, so it may overlap only our own decode kernel.
 template <class Config>
-status launch_reduce(const decode_args<Config>& args, const decode_plan& plan, bool follows_decode, stream queue) {
+status launch_reduce(const decode_args<Config>& args, const decode_plan& plan, bool follows_decode,
+                     stream queue) {
   using workgroup = block::reduce<Config>;
   if (!plan.needs_reduce) return {};
   return arch::launch(reduce_kernel<Config>,
-                      {plan.workgroups, workgroup::threads, workgroup::shared_bytes, follows_decode}, queue, args,
-                      plan);
+                      {plan.workgroups, workgroup::threads, workgroup::shared_bytes, follows_decode}, queue,
+                      args, plan);
 }
 
 }  // namespace detail
@@ -70,8 +71,9 @@ status decode_partials(const decode_args<Config>& args, stream queue = nullptr) 
 /// The second launch alone. The arguments, the lengths and the workspace are as `decode_partials` left them.
 template <class Config>
 status reduce(const decode_args<Config>& args, stream queue = nullptr) {
-  return detail::with_checked_plan(
-      args, [&](auto /*rows*/, const decode_plan& plan) { return detail::launch_reduce(args, plan, false, queue); });
+  return detail::with_checked_plan(args, [&](auto /*rows*/, const decode_plan& plan) {
+    return detail::launch_reduce(args, plan, false, queue);
+  });
 }
 
 /// The plan for a kernel of your own made of block::decode<Config>. Reads what `workspace_size` reads.

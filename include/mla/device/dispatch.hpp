@@ -48,7 +48,8 @@ status with_tile_rows(const decode_args<Config>& args, Call call) {
   } else {
     // The mean number of query tokens depends on a request's neighbours, so batch invariance goes by heads.
     const int queries = args.batch_invariant || args.batch == 0 ? 1 : ceil_div(args.tokens, args.batch);
-    return with_fitting_rows<Config>(queries * args.heads, typename tile_rows<Config, Target>::choices{}, call);
+    return with_fitting_rows<Config>(queries * args.heads, typename tile_rows<Config, Target>::choices{},
+                                     call);
   }
 }
 
@@ -56,7 +57,7 @@ template <target Target, int Rows, class Config>
 decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
   using loop = select_mainloop<Config, Target, Rows>;
   const schedule_plan schedule =
-      plan_schedule(args, loop::shape.rows, loop::costs, compute_units * loop::workgroups_per_cu);
+      plan_schedule(args, loop::shape.rows, loop::costs, compute_units * grid_per_cu<loop>());
   return {.workgroups = schedule.teams * schedule.team_size,
           .threads = loop::threads,
           .shared_bytes = sizeof(decode_storage<loop>),

@@ -17,6 +17,10 @@ struct detail::format<ds_v32> {
   static constexpr int scale_block = 128;
   static constexpr bool scaled_rope = false;
   static constexpr bool inline_scales = true;
+
+  MLA_HOST_DEVICE static float block_scale(float largest) {
+    return largest == infinity ? not_a_number : fp8_scale<fp8_e4m3fn>(largest);
+  }
 };
 
 }  // namespace mla

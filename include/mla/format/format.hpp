@@ -7,11 +7,14 @@
 //   scale_block              values per block scale, or 0 where there are none
 //   scaled_rope              whether the block scales go on over the rope part
 //   inline_scales            whether a packed row is [latent, scales, rope] rather than [latent, rope]
+//   block_scale(largest)     if it has them: the scale that `append` gives a block whose largest finite
+//                            magnitude this is. Infinity stands for a block that holds a NaN.
 //
 // `detail::element<T>` has:
 //
 //   bits                     per value
 //   read(row, i)             value i of a row, as a float
+//   write(row, i, values)    stores values i to i + 7, saturating and rounding to nearest even
 //
 // and, for types under 16 bits, which reach the matrix units as bf16:
 //
@@ -20,6 +23,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mla/core/cache.hpp"
 #include "mla/core/numbers.hpp"
@@ -28,6 +32,24 @@ namespace mla::detail {
 
 template <class T>
 struct element;
+
+/// What one thread converts at a time. It starts at a multiple of eight values.
+using octet = vec<float, 8>;
+
+/// Rounds as `from_float` does, and stores with one aligned access.
+template <class T>
+MLA_HOST_DEVICE void store_octet(T* first, const octet& values) {
+  vec<T, 8> stored;
+  MLA_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      stored[i] = values[i];
+    } else {
+      stored[i] = from_float<T>(values[i]);
+    }
+  }
+  *reinterpret_cast<vec<T, 8>*>(first) = stored;
+}
 
 /// A format whose planes hold T and nothing else.
 template <class T>

@@ -6,8 +6,8 @@
 namespace mla::detail {
 
 template <class Config, int Rows>
-MLA_KERNEL((block::decode<Config, Rows>::threads), (block::decode<Config, Rows>::workgroups_per_cu))
-void decode_kernel(const decode_args<Config> args, const decode_plan plan) {
+MLA_KERNEL((block::decode<Config, Rows>::threads), (block::decode<Config, Rows>::workgroups_per_cu)) void
+decode_kernel(const decode_args<Config> args, const decode_plan plan) {
   block::decode<Config, Rows> workgroup(args, plan);
   const block::share share = workgroup.schedule();
   workgroup.store_padding();

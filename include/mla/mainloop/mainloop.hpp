@@ -3,12 +3,15 @@
 // `mainloop<Config, Target, Rows>` attends `Rows` query rows at a time. Its constants serve the host too:
 //
 //   shape                   the tile, with no `automatic` left; impossible ones fail a static_assert
-//   threads, workgroups_per_cu
+//   threads, workgroups_per_cu    the kernel's launch bounds
+//   grid_per_cu             optional: workgroups to launch for each CU, if fewer than workgroups_per_cu
 //   costs                   what the scheduler needs to know
 //   storage                 its shared memory
 //
-//   run(storage, body)      calls body(state) once in each thread. Waves with different jobs may be given
-//                           different types of state, so `body` must hold no workgroup barrier of its own.
+//   run(storage, pieces, body)
+//                           calls body(state, piece) in each thread for each piece that `bool
+//                           pieces.next(piece&)` yields. Waves with different jobs may be given different
+//                           types of state, and run at their own pace.
 //   attend(state, args, piece)
 //                           starts afresh, and leaves the piece's attention in `state`
 //   for_each_output(state, args, piece, visit)
@@ -42,16 +45,25 @@ struct loop_costs {
   int least_share;   // fewer tokens than this are not worth another workgroup
 };
 
-/// The host pass of a GPU compiler, and passes for other GPUs, compile empty kernels. Their launch bound of one
-/// thread is how the host finds out, before a launch, that the program was not compiled for its device.
+template <class Loop>
+constexpr int grid_per_cu() {
+  if constexpr (requires { Loop::grid_per_cu; }) {
+    return Loop::grid_per_cu;
+  } else {
+    return Loop::workgroups_per_cu;
+  }
+}
+
+/// The host pass of a GPU compiler, and passes for other GPUs, compile empty kernels. Their launch bound of
+/// one thread is how the host finds out, before a launch, that the program was not compiled for its device.
 template <class Config, int Rows>
 struct mainloop<Config, target::none, Rows> {
   static constexpr int threads = 1;
   static constexpr int workgroups_per_cu = 1;
   struct storage {};
 
-  template <class Body>
-  MLA_DEVICE static void run(storage& /*shared*/, Body /*body*/) {}
+  template <class Pieces, class Body>
+  MLA_DEVICE static void run(storage& /*shared*/, Pieces& /*pieces*/, Body /*body*/) {}
 };
 
 template <class Config>

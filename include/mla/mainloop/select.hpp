@@ -28,10 +28,10 @@ constexpr int fitting_rows(int rows, std::integer_sequence<int, Choices...> /*ch
 /// The tile rows of a kernel that does not choose at run time: what the config asks for, or else what fits
 /// one query token.
 template <class Config, target Target>
-inline constexpr int fixed_rows =
-    requested_tile<Config, Target>.rows != automatic
-        ? requested_tile<Config, Target>.rows
-        : fitting_rows(Config::heads == dynamic ? 16 : Config::heads, typename tile_rows<Config, Target>::choices{});
+inline constexpr int fixed_rows = requested_tile<Config, Target>.rows != automatic
+                                      ? requested_tile<Config, Target>.rows
+                                      : fitting_rows(Config::heads == dynamic ? 16 : Config::heads,
+                                                     typename tile_rows<Config, Target>::choices{});
 
 template <class Config, target Target, int Rows>
 using select_mainloop = mainloop<Config, Target, Rows == automatic ? fixed_rows<Config, Target> : Rows>;

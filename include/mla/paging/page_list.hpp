@@ -10,8 +10,9 @@ namespace mla {
 struct page_list {
   const std::int32_t* indptr = nullptr;   ///< [batch + 1]: request b has indices[indptr[b] .. indptr[b + 1])
   const std::int32_t* indices = nullptr;  ///< [index_count] page ids
-  std::int64_t index_count = 0;           ///< the capacity of `indices`; entries that no request uses may be junk
-  /// [batch]: tokens in each request's last page, 0 to page_size. Null means full pages. Ignored at page size 1.
+  std::int64_t index_count = 0;  ///< the capacity of `indices`; entries that no request uses may be junk
+  /// [batch]: tokens in each request's last page, 0 to page_size. Null means full pages. Ignored at page
+  /// size 1.
   const std::int32_t* last_page_len = nullptr;
 };
 
@@ -20,7 +21,8 @@ struct detail::paging<page_list> : whole_pages {
   MLA_HOST_DEVICE static token_list list(const page_list& pages, int request, int page_size) {
     const std::int64_t begin = pages.indptr[request];
     const std::int64_t end = pages.indptr[request + 1];
-    const int last = page_size == 1 || pages.last_page_len == nullptr ? page_size : pages.last_page_len[request];
+    const int last =
+        page_size == 1 || pages.last_page_len == nullptr ? page_size : pages.last_page_len[request];
     if (begin == end) return {};
     const std::int64_t length = ((end - begin - 1) * page_size) + last;
     const bool sound = begin >= 0 && begin < end && end <= pages.index_count && last >= 0 &&

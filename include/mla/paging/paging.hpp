@@ -49,9 +49,7 @@ struct row_location {
 struct whole_pages {
   static constexpr bool per_query_token = false;
 
-  MLA_HOST_DEVICE static int entry_of(int token, int page_size) {
-    return static_cast<int>(static_cast<unsigned>(token) / static_cast<unsigned>(page_size));
-  }
+  MLA_HOST_DEVICE static int entry_of(int token, int page_size) { return quotient(token, page_size); }
 
   MLA_HOST_DEVICE static row_location locate(std::int32_t page, int token, pool_shape pool) {
     const bool inside = static_cast<unsigned>(page) < static_cast<unsigned>(pool.pages);

@@ -1,8 +1,6 @@
 // The unit of work of a workgroup.
 #pragma once
 
-#include <cstdint>
-
 #include "mla/paging/request.hpp"
 
 namespace mla::detail {
@@ -19,12 +17,12 @@ struct piece {
   int parts = 1;  // with 1, the piece's result is final
 
   // Where the parts lie in the workspace, in partial rows; see partial_row().
-  std::int64_t first_partial = 0;
-  std::int64_t second_partial = 0;
-  std::int64_t partial_stride = 0;
+  int first_partial = 0;
+  int second_partial = 0;
+  int partial_stride = 0;
 
   /// The workspace row that holds the piece's first query row for part `index`.
-  [[nodiscard]] MLA_HOST_DEVICE std::int64_t partial_row(int index) const {
+  [[nodiscard]] MLA_HOST_DEVICE int partial_row(int index) const {
     return index == 0 ? first_partial : second_partial + ((index - 1) * partial_stride);
   }
 };
@@ -38,10 +36,10 @@ struct query_row {
 /// `row` counts from the piece's first.
 template <class Config>
 MLA_HOST_DEVICE query_row query_row_of(const decode_args<Config>& args, const piece& piece, int row) {
-  const auto index = static_cast<unsigned>(piece.first_row + row);
-  const auto heads = static_cast<unsigned>(heads_of(args));
-  const unsigned query = piece.request.queries == 1 ? 0 : index / heads;
-  return {piece.request.first_query + static_cast<int>(query), static_cast<int>(index - (query * heads))};
+  const int index = piece.first_row + row;
+  if (piece.request.queries == 1) return {piece.request.first_query, index};
+  const int query = quotient(index, heads_of(args));
+  return {piece.request.first_query + query, index - (query * heads_of(args))};
 }
 
 /// Row `row` of a piece sees the cached tokens below this one, whatever the piece's own range.

@@ -23,7 +23,7 @@ template <class Config>
 MLA_HOST_DEVICE request describe_request(const decode_args<Config>& args, int index) {
   request result{.index = index, .tokens = paging_of<Config>::list(args.pages, index, page_size_of(args))};
   if (args.qo_indptr == nullptr) {
-    result.queries = args.tokens == args.batch ? 1 : args.tokens / args.batch;
+    result.queries = args.tokens == args.batch ? 1 : quotient(args.tokens, args.batch);
     result.first_query = index * result.queries;
   } else {
     result.first_query = detail::clamp(args.qo_indptr[index], 0, args.tokens);

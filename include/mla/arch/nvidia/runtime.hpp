@@ -37,7 +37,8 @@ inline status query_device(device_info& info) {
 }
 
 template <class... Parameters>
-status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue, const Parameters&... arguments) {
+status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue,
+              const Parameters&... arguments) {
   cudaFuncAttributes compiled{};
   cudaError_t error = cudaFuncGetAttributes(&compiled, kernel);
   if (error != cudaSuccess) return to_status(error, "cudaFuncGetAttributes");

@@ -1,0 +1,158 @@
+// Hopper's asynchronous copies, barriers and matrix moves. Shared memory is named by 32-bit addresses.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/core/numbers.hpp"
+
+namespace mla::detail::arch {
+
+inline constexpr int warpgroup_size = 128;
+inline constexpr int max_shared_bytes = 227 * 1024;
+
+using shared_address = std::uint32_t;
+
+MLA_DEVICE shared_address address_of(const void* pointer) {
+  return static_cast<shared_address>(__cvta_generic_to_shared(pointer));
+}
+
+MLA_DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0U, x, lane); }
+MLA_DEVICE bool any(bool x) { return __any_sync(~0U, static_cast<int>(x)) != 0; }
+MLA_DEVICE void sync_wave() { __syncwarp(); }
+
+/// A barrier of one warpgroup; `group` is 0 or 1.
+MLA_DEVICE void sync_warpgroup(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(warpgroup_size) : "memory");
+}
+
+/// A warpgroup hands registers to the others of its workgroup, or takes them.
+template <int Registers>
+MLA_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+MLA_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+/// Starts a copy of 16 bytes, or of zeros if not `present`.
+MLA_DEVICE void copy_16(shared_address to, const void* from, bool present) {
+#ifdef MLA_X_EVICT
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(present ? 16 : 0), "l"(0x12F0000000000000ULL)
+               : "memory");
+#else
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+               : "memory");
+#endif
+}
+
+/// Starts a copy of the first `bytes` of an aligned word. The rest become zeros.
+MLA_DEVICE void copy_word(shared_address to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+MLA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// A barrier in shared memory. A phase ends when the count given to init() has arrived.
+struct mbarrier {
+  std::uint64_t state;
+
+  MLA_DEVICE void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(count) : "memory");
+  }
+
+  MLA_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
+  }
+
+  /// One arrival for the whole warp, after all that its lanes have read and written.
+  MLA_DEVICE void arrive_as_wave() {
+    sync_wave();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+  /// Arrives when the copies that this thread has started have landed.
+  MLA_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");
+  }
+
+  /// Waits for the end of a phase with this parity. A new barrier counts as having ended an odd one.
+  MLA_DEVICE void wait(int parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(address_of(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+/// Four 8x8 matrices of 16-bit units. Lane l gives the address of row l % 8 of matrix l / 8, and word m of
+/// lane l gets units 2 (l % 4) and the next of row l / 4 of matrix m.
+MLA_DEVICE vec<std::uint32_t, 4> load_matrices(shared_address row) {
+  vec<std::uint32_t, 4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+/// The same with each matrix transposed: a lane gets unit l / 4 of rows 2 (l % 4) and the next.
+MLA_DEVICE vec<std::uint32_t, 4> load_matrices_transposed(shared_address row) {
+  vec<std::uint32_t, 4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+/// The inverse of load_matrices.
+MLA_DEVICE void store_matrices(shared_address row, const vec<std::uint32_t, 4>& m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+/// The inverse of load_matrices_transposed.
+MLA_DEVICE void store_matrices_transposed(shared_address row, const vec<std::uint32_t, 4>& m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+/// to_float on the conversion units, where they know the type.
+template <class T>
+MLA_DEVICE float widen(T x) {
+  if constexpr (std::is_same_v<T, fp16>) {
+    float y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+    return y;
+  } else {
+    return to_float(x);
+  }
+}
+
+/// Byte i of each 16-bit half of `word`, sign-extended to fill that half.
+MLA_DEVICE std::uint32_t extend_bytes(std::uint32_t word, int i) {
+  std::uint32_t halves;
+  asm("prmt.b32 %0, %1, %1, %2;" : "=r"(halves) : "r"(word), "r"(i == 0 ? 0xA280 : 0xB391));
+  return halves;
+}
+
+/// Multiplies two pairs of bf16, keeping subnormals.
+MLA_DEVICE std::uint32_t multiply_bf16(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t product;
+  asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+}  // namespace mla::detail::arch

@@ -1,0 +1,125 @@
+// Hopper's warpgroup matrix product, D[64, N] += A[64, 16] B[16, N], on bf16 or fp16 with fp32 sums.
+//
+// Warp w holds rows 16w to 16w + 15 of A and D. For lane l, with g = l / 4 and t = l % 4:
+//
+//   D   value i is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2t + i % 2
+//   A   word i is row g + 8 (i % 2), columns 8 (i / 2) + 2t and the next
+//
+// Operands in shared memory are `swizzled` blocks.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/arch/nvidia/sm90.hpp"
+#include "mla/core/numbers.hpp"
+
+namespace mla::detail::arch {
+
+/// A block has rows of 128 bytes and starts on a 1024-byte boundary. The eight 16-byte chunks of each row are
+/// permuted, so that a column of chunks covers all banks.
+inline constexpr int block_row_bytes = 128;
+inline constexpr int chunk_bytes = 16;
+inline constexpr int block_chunks = block_row_bytes / chunk_bytes;
+
+MLA_DEVICE int swizzled(int row, int chunk) {
+  return (row * block_row_bytes) + ((chunk ^ (row & 7)) * chunk_bytes);
+}
+
+/// An operand in shared memory. Plain, its rows are A's rows or B's columns, and it starts at a multiple of
+/// 32 bytes into a block's first row. Transposed, its rows are the 16 steps of the sum.
+template <bool Transposed = false>
+struct shared_operand {
+  std::uint32_t low;  // of the descriptor
+
+  /// `block_stride` is the distance to the next 64 columns of a transposed operand that is wider than a
+  /// block.
+  MLA_DEVICE static shared_operand at(shared_address start, int block_stride = 1024) {
+    return {(static_cast<std::uint32_t>(shuffle(static_cast<int>(start), 0)) >> 4) |
+            static_cast<std::uint32_t>(block_stride >> 4) << 16};
+  }
+
+  MLA_DEVICE shared_operand operator+(int bytes) const {
+    return {low + static_cast<std::uint32_t>(bytes >> 4)};
+  }
+
+  /// The high word says: 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
+  [[nodiscard]] MLA_DEVICE std::uint64_t descriptor() const { return std::uint64_t{0x40000040} << 32 | low; }
+};
+
+using register_operand = vec<std::uint32_t, 4>;
+
+/// Lets the products see what ordinary stores and copies put into shared memory.
+MLA_DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Comes between writing a product's registers and starting it.
+MLA_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+/// Closes a batch of products.
+MLA_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits until at most `Pending` batches are still running.
+template <int Pending>
+MLA_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from moving a use of these sums across the fence or wait next to this call.
+template <int Count>
+MLA_DEVICE void pin(float (&sums)[Count]) {
+  MLA_UNROLL
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+MLA_DEVICE void pin(register_operand& operand) {
+  MLA_UNROLL
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(operand[i])::"memory");
+}
+
+// An asm statement takes only literal text, so the shapes and types are spelled by macros.
+// clang-format off
+#define MLA_SUMS_8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
+                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define MLA_PRODUCT_OF(type, n, sums, a_shared, a_registers, b_text, keep_text, ta, tb, ...)                     \
+  if constexpr (std::is_same_v<A, register_operand>) {                                                          \
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep_text ", 0;\n"                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, {" a_registers   \
+                 "}, " b_text ", keep, 1, 1, " tb ";\n}"                                                        \
+                 : __VA_ARGS__                                                                                  \
+                 : "l"(b.descriptor()), "r"(keep), "n"(int{TransposedB}), "r"(a[0]), "r"(a[1]), "r"(a[2]),      \
+                   "r"(a[3]));                                                                                  \
+  } else {                                                                                                      \
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep_text ", 0;\n"                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " a_shared ", "  \
+                 b_text ", keep, 1, 1, " ta ", " tb ";\n}"                                                      \
+                 : __VA_ARGS__                                                                                  \
+                 : "l"(b.descriptor()), "r"(keep), "n"(int{TransposedB}), "l"(a.descriptor()),                  \
+                   "n"(int{std::is_same_v<A, shared_operand<true>>}));                                          \
+  }
+// The inputs follow the sums: B, keep, whether B is transposed, then A.
+#define MLA_PRODUCT(n, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                                   \
+  if constexpr (std::is_same_v<T, bf16>) {                                                                      \
+    MLA_PRODUCT_OF("bf16", n, sums, i3, i3 "," i4 "," i5 "," i6, i0, i1, i4, i2, __VA_ARGS__)                   \
+  } else {                                                                                                      \
+    MLA_PRODUCT_OF("f16", n, sums, i3, i3 "," i4 "," i5 "," i6, i0, i1, i4, i2, __VA_ARGS__)                    \
+  }
+
+/// Starts d = a b, or d += a b if `accumulate`. N is twice the number of sums per thread.
+template <half_float T, int Sums, class A, bool TransposedB>
+MLA_DEVICE void product(float (&d)[Sums], const A& a, shared_operand<TransposedB> b, bool accumulate = true) {
+  const int keep = accumulate ? 1 : 0;
+  if constexpr (Sums == 8) {
+    MLA_PRODUCT(16, "%0,%1,%2,%3,%4,%5,%6,%7", "%8", "%9", "%10", "%11", "%12", "%13", "%14", MLA_SUMS_8(0))
+  } else {
+    static_assert(Sums == 16);
+    MLA_PRODUCT(32, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15",
+                "%16", "%17", "%18", "%19", "%20", "%21", "%22", MLA_SUMS_8(0), MLA_SUMS_8(8))
+  }
+}
+
+#undef MLA_PRODUCT
+#undef MLA_PRODUCT_OF
+#undef MLA_SUMS_8
+// clang-format on
+
+}  // namespace mla::detail::arch

@@ -1,0 +1,120 @@
+// Puts q into shared memory as an operand of the score product.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/arch/arch.hpp"
+#include "mla/mainloop/hopper/layout.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail::hopper {
+
+/// One thread's eighth of the latent or rope part of a q row, which will meet cache elements of type T.
+///
+/// A 16-byte chunk of the cache holds 8E values, E to each 16-bit unit, and widening hands the product value
+/// i of every unit first. q is put in the same order: of each run of 8E values, chunk i holds i, i + E, i +
+/// 2E...
+template <class Config, class T, int Width>
+class query_part {
+  using ops = operands<Config>;
+  using query = typename Config::query;
+  static constexpr int per_unit = 16 / element<T>::bits;
+  static constexpr int run_values = 8 * per_unit;
+  static constexpr int runs = Width / run_values;
+  static constexpr int own_runs = ceil_div(runs, 8);
+  using run_words = vec<std::uint32_t, run_values * sizeof(query) / 4>;
+  using chunk = vec<std::uint32_t, 4>;
+
+ public:
+  /// `row` may be null, for zeros.
+  MLA_DEVICE void load(const query* row, int eighth) {
+    MLA_UNROLL
+    for (int i = 0; i < own_runs; ++i) {
+      const int run = (8 * i) + eighth;
+      words_[i] = row != nullptr && run < runs ? reinterpret_cast<const run_words*>(row)[run] : run_words{};
+    }
+  }
+
+  /// `blocks` is [terms, blocks, bytes], and the part starts at `first_block`.
+  template <class Blocks>
+  MLA_DEVICE void store(Blocks& blocks, int first_block, int row, int eighth) const {
+    MLA_UNROLL
+    for (int i = 0; i < own_runs; ++i) {
+      const int run = (8 * i) + eighth;
+      if (run >= runs) break;
+      MLA_UNROLL
+      for (int c = 0; c < per_unit; ++c) {
+        const int index = (run * per_unit) + c;
+        MLA_UNROLL
+        for (int term = 0; term < ops::query_terms; ++term) {
+          unsigned char* block = blocks[term][first_block + (index / arch::block_chunks)];
+          *reinterpret_cast<chunk*>(block + arch::swizzled(row, index % arch::block_chunks)) =
+              convert(words_[i], c, term);
+        }
+      }
+    }
+  }
+
+ private:
+  MLA_DEVICE static float value_of(query stored) {
+    if constexpr (fp8_float<query>) {
+      const auto widened = bit_cast<float>(element<query>::widen(std::uint32_t{stored.bits} << 24, 1));
+      return widened * power_of_two(-element<query>::widened_exponent);
+    } else {
+      return arch::widen(stored);
+    }
+  }
+
+  MLA_DEVICE static chunk convert(const run_words& words, int c, int term) {
+    if constexpr (per_unit == 1 && std::is_same_v<query, typename ops::type>) {
+      return words;
+    } else {
+      const auto value = [&](int j) {
+        constexpr int per_word = 4 / sizeof(query);
+        const int i = (j * per_unit) + c;
+        const query stored{
+            static_cast<decltype(query::bits)>(words[i / per_word] >> (i % per_word * 32 / per_word))};
+        const float x = value_of(stored) * power_of_two(ops::template query_exponent<T>);
+        if constexpr (ops::query_terms == 1) return x;
+        const auto high = bit_cast<float>(bit_cast<std::uint32_t>(x) & 0xFFFF0000U);
+        return term == 0 ? high : x - high;
+      };
+      chunk result;
+      MLA_UNROLL
+      for (int j = 0; j < 4; ++j)
+        result[j] = arch::pack<typename ops::type>(value(2 * j), value((2 * j) + 1));
+      return result;
+    }
+  }
+
+  run_words words_[max(own_runs, 1)];
+};
+
+/// One warpgroup stages `Rows` rows of a piece, from `first_row` on. Rows that the piece lacks become zeros.
+template <int Rows, class Config, class Blocks>
+MLA_DEVICE void stage_query(Blocks& blocks, const decode_args<Config>& args, const piece& piece,
+                            int first_row) {
+  using ops = operands<Config>;
+  constexpr int rows_at_once = arch::warpgroup_size / 8;
+  constexpr int rounds = Rows / rows_at_once;
+  const int own_row = arch::thread_index() % arch::warpgroup_size / 8;
+  const int eighth = arch::thread_index() % 8;
+
+  query_part<Config, typename ops::latent_type, Config::latent> latent[rounds];
+  query_part<Config, typename ops::rope_type, Config::rope> rope[rounds];
+  MLA_UNROLL
+  for (int i = 0; i < rounds; ++i) {
+    const int row = first_row + (i * rows_at_once) + own_row;
+    const query_row place = query_row_of(args, piece, row);
+    latent[i].load(row < piece.rows ? args.q.latent.row(place.token, place.head) : nullptr, eighth);
+    rope[i].load(row < piece.rows ? args.q.rope.row(place.token, place.head) : nullptr, eighth);
+  }
+  MLA_UNROLL
+  for (int i = 0; i < rounds; ++i) {
+    latent[i].store(blocks, 0, (i * rows_at_once) + own_row, eighth);
+    rope[i].store(blocks, Config::latent / block_values, (i * rows_at_once) + own_row, eighth);
+  }
+}
+
+}  // namespace mla::detail::hopper
