@@ -2,9 +2,12 @@
 #pragma once
 
 #include "mla/core/platform.hpp"
+#include "mla/cpu/elementwise.hpp"
 #include "mla/device/check.hpp"
 #include "mla/format/packed.hpp"
+#include "mla/version.hpp"
 
 #if MLA_GPU
 #include "mla/device/decode.hpp"
+#include "mla/device/elementwise.hpp"
 #endif

@@ -1,0 +1,106 @@
+// quantize, append and merge on the CPU. `threads` is the most that a call may use.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "mla/cpu/threads.hpp"
+#include "mla/device/check_elementwise.hpp"
+#include "mla/elementwise/append.hpp"
+#include "mla/elementwise/merge.hpp"
+#include "mla/elementwise/quantize.hpp"
+
+namespace mla {
+namespace detail {
+
+/// Calls body(begin, end) for ranges that cover [0, count) and are each worth a thread.
+template <class Body>
+void parallel_ranges(std::int64_t count, std::int64_t octets_per_item, int threads, const Body& body) {
+  const auto size = ceil_div<std::int64_t>(4096, octets_per_item);
+  parallel_for(
+      ceil_div(count, size), [&](std::int64_t i) { body(i * size, std::min((i + 1) * size, count)); },
+      threads);
+}
+
+template <class In, class Out>
+float find_largest(const quantize_args<In, Out>& args, int threads) {
+  std::atomic<float> largest{0.0F};
+  parallel_ranges(octet_count(args), 1, threads, [&](std::int64_t begin, std::int64_t end) {
+    const float found = largest_input(args, begin, end, 1);
+    float known = largest;
+    while (known < found && !largest.compare_exchange_weak(known, found)) {
+    }
+  });
+  return largest;
+}
+
+template <class Config, class Input>
+void append_token(const append_args<Config, Input>& args, int token) {
+  const row_location row = destination(args, token);
+  if (row.state != row_state::present) return;
+  constexpr int width = Config::latent + Config::rope;
+  constexpr int block = std::max(row_layout<Config>::scale_block, 8);
+  for (int first = 0; first < width; first += block) {
+    const int octets = std::min(block, width - first) / 8;
+    std::array<octet, block / 8> values;
+    float largest = 0.0F;
+    for (int i = 0; i < octets; ++i) {
+      values[i] = new_octet(args, token, first + (i * 8));
+      largest = std::max(largest, block_magnitude(values[i]));
+    }
+    for (int i = 0; i < octets; ++i) append_octet(args, row, first + (i * 8), values[i], largest);
+  }
+}
+
+}  // namespace detail
+
+namespace cpu {
+
+/// The CPU needs none.
+template <class In, class Out>
+status workspace_size(const quantize_args<In, Out>& args, std::size_t& bytes) {
+  if (const status checked = detail::check_sizes(args); !checked.ok()) return checked;
+  bytes = 0;
+  return {};
+}
+
+template <class In, class Out>
+status quantize(const quantize_args<In, Out>& args, int threads = automatic) {
+  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  const float scale =
+      args.scale != nullptr ? *args.scale : detail::fp8_scale<Out>(detail::find_largest(args, threads));
+  if (args.dynamic_scale != nullptr) *args.dynamic_scale = scale;
+  detail::parallel_ranges(detail::octet_count(args), 1, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) detail::quantize_octet(args, i, scale);
+  });
+  return {};
+}
+
+template <class Config, class Input>
+status append(const append_args<Config, Input>& args, int threads = automatic) {
+  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  detail::parallel_ranges(args.tokens, Config::latent / 8, threads,
+                          [&](std::int64_t begin, std::int64_t end) {
+                            for (auto token = static_cast<int>(begin); token < end; ++token)
+                              detail::append_token(args, token);
+                          });
+  return {};
+}
+
+template <class T>
+status merge(const merge_args<T>& args, int threads = automatic) {
+  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  const std::int64_t rows = std::int64_t{args.tokens} * args.heads;
+  detail::parallel_ranges(rows, args.width / 8, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (auto row = static_cast<int>(begin); row < end; ++row) {
+      for (int column = 0; column < args.width; column += 8) detail::merge_octet(args, row, column);
+    }
+  });
+  return {};
+}
+
+}  // namespace cpu
+}  // namespace mla

@@ -1,0 +1,49 @@
+// Merges one octet of one row over all parts: a softmax whose logits are the parts' LSE.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "mla/core/merge_args.hpp"
+#include "mla/elementwise/octet.hpp"
+
+namespace mla::detail {
+
+template <class T>
+MLA_HOST_DEVICE std::int64_t octet_count(const merge_args<T>& args) {
+  return std::int64_t{args.tokens} * args.heads * (args.width / 8);
+}
+
+/// `row` is token * heads + head.
+template <class T>
+MLA_HOST_DEVICE void merge_octet(const merge_args<T>& args, int row, int column) {
+  const int token = row / args.heads;
+  const int head = row % args.heads;
+  const auto lse_of = [&](int part) {
+    const part_lses& lses = args.lses;
+    const float lse =
+        lses.data[(part * lses.part_stride) + (token * lses.token_stride) + (head * lses.head_stride)];
+    return lse == infinity ? -infinity : lse;
+  };
+
+  float largest = -infinity;
+  for (int part = 0; part < args.parts; ++part) largest = detail::max(largest, lse_of(part));
+
+  const bool natural = args.lse_base == lse_base::e;
+  float sum = 0.0F;
+  octet merged{};
+  for (int part = 0; part < args.parts; ++part) {
+    const float lse = lse_of(part);
+    if (lse == -infinity) continue;
+    const float weight = ::exp2f((lse - largest) * (natural ? log2_e : 1.0F));
+    const octet values = load_octet(args.outs.row(token, head) + (part * args.part_stride) + column);
+    sum += weight;
+    MLA_UNROLL
+    for (int i = 0; i < 8; ++i) merged[i] += weight * values[i];
+  }
+
+  store_octet(args.out.row(token, head) + column, divided(merged, sum));
+  if (column == 0 && args.lse != nullptr) args.lse[row] = largest + (::log2f(sum) * (natural ? ln_2 : 1.0F));
+}
+
+}  // namespace mla::detail

@@ -1,0 +1,44 @@
+// The files in this folder hold the arithmetic of quantize, append and merge, eight values at a time. The
+// kernels and the CPU back end both call it, so they round alike.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "mla/format/format.hpp"
+
+namespace mla::detail {
+
+template <class T>
+concept wide_float = half_float<T> || std::is_same_v<T, float>;
+
+/// `first` is aligned to 16 bytes.
+template <wide_float T>
+MLA_HOST_DEVICE octet load_octet(const T* first) {
+  const vec<T, 8> stored = *reinterpret_cast<const vec<T, 8>*>(first);
+  octet values;
+  MLA_UNROLL
+  for (int i = 0; i < 8; ++i) values[i] = to_float(stored[i]);
+  return values;
+}
+
+/// A true division: a product with the reciprocal rounds some ties the other way. Zero stays zero even if the
+/// scale is.
+MLA_HOST_DEVICE octet divided(octet values, float scale) {
+  MLA_UNROLL
+  for (int i = 0; i < 8; ++i) values[i] = values[i] == 0.0F ? values[i] : values[i] / scale;
+  return values;
+}
+
+/// The largest finite magnitude, with `nan` in place of each NaN.
+MLA_HOST_DEVICE float largest_magnitude(const octet& values, float nan) {
+  float largest = 0.0F;
+  MLA_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const float magnitude = ::fabsf(values[i]);
+    if (magnitude != infinity) largest = detail::max(largest, magnitude < infinity ? magnitude : nan);
+  }
+  return largest;
+}
+
+}  // namespace mla::detail

@@ -1,0 +1,104 @@
+// The kernels of quantize, append and merge. Each may start while the kernel before it ends.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/arch.hpp"
+#include "mla/elementwise/append.hpp"
+#include "mla/elementwise/merge.hpp"
+#include "mla/elementwise/quantize.hpp"
+
+namespace mla::detail {
+
+/// As for the main loops, a bound of one thread tells the host that the program was not compiled for its GPU.
+template <int Threads>
+inline constexpr int launch_bound = arch::compiled_target == target::none ? 1 : Threads;
+
+MLA_DEVICE void follow_previous_kernel() {
+  arch::wait_for_previous_kernel();
+  arch::allow_next_kernel();
+}
+
+inline constexpr int elementwise_threads = 256;
+
+/// This thread's number in the grid, and the size of the grid.
+MLA_DEVICE std::int64_t grid_thread() {
+  return (std::int64_t{arch::workgroup_index()} * elementwise_threads) + arch::thread_index();
+}
+MLA_DEVICE std::int64_t grid_threads() { return std::int64_t{arch::workgroup_count()} * elementwise_threads; }
+
+using largest_scan = arch::workgroup_scan<float, elementwise_threads>;
+
+/// The largest value of any thread. Takes the launch's shared memory.
+MLA_DEVICE float workgroup_largest(float value) {
+  float largest = 0.0F;
+  largest_scan::exclusive(
+      arch::shared_memory<largest_scan::storage>(), value, 0.0F,
+      [](float a, float b) { return arch::fmax(a, b); }, largest);
+  return largest;
+}
+
+/// Leaves each workgroup's largest finite magnitude in the workspace.
+template <class In, class Out>
+MLA_KERNEL(launch_bound<elementwise_threads>, 1) void find_largest_kernel(const quantize_args<In, Out> args) {
+  follow_previous_kernel();
+  const float largest =
+      workgroup_largest(largest_input(args, grid_thread(), octet_count(args), grid_threads()));
+  if (arch::thread_index() == 0) static_cast<float*>(args.workspace)[arch::workgroup_index()] = largest;
+}
+
+/// `found` is the number of workgroups of find_largest_kernel. With 0, each workgroup reads the whole input.
+template <class In, class Out>
+MLA_KERNEL(launch_bound<elementwise_threads>, 1) void quantize_kernel(const quantize_args<In, Out> args,
+                                                                      const int found) {
+  follow_previous_kernel();
+  float scale = 0.0F;
+  if (args.dynamic_scale == nullptr) {
+    scale = *args.scale;
+  } else {
+    const int thread = arch::thread_index();
+    float largest = found == 0 ? largest_input(args, thread, octet_count(args), elementwise_threads) : 0.0F;
+    for (int i = thread; i < found; i += elementwise_threads) {
+      largest = arch::fmax(largest, static_cast<const float*>(args.workspace)[i]);
+    }
+    scale = fp8_scale<Out>(workgroup_largest(largest));
+    if (grid_thread() == 0) *args.dynamic_scale = scale;
+  }
+  for (std::int64_t i = grid_thread(); i < octet_count(args); i += grid_threads())
+    quantize_octet(args, i, scale);
+}
+
+/// A thread for each octet of a row, in whole waves of either size.
+template <class Config>
+inline constexpr int append_threads = round_up((Config::latent + Config::rope) / 8, 64);
+
+/// A workgroup writes one token at a time.
+template <class Config, class Input>
+MLA_KERNEL(launch_bound<append_threads<Config>>, 1) void append_kernel(
+    const append_args<Config, Input> args) {
+  follow_previous_kernel();
+  const int column = arch::thread_index() * 8;
+  const bool active = column < Config::latent + Config::rope;
+  for (int token = arch::workgroup_index(); token < args.tokens; token += arch::workgroup_count()) {
+    const row_location row = destination(args, token);
+    if (row.state != row_state::present) continue;
+    const octet values = active ? new_octet(args, token, column) : octet{};
+    float largest = block_magnitude(values);
+    MLA_UNROLL
+    for (int mask = 1; mask < row_layout<Config>::scale_block / 8; mask *= 2) {
+      largest = arch::fmax(largest, arch::shuffle_xor(largest, mask));
+    }
+    if (active) append_octet(args, row, column, values, largest);
+  }
+}
+
+template <class T>
+MLA_KERNEL(launch_bound<elementwise_threads>, 1) void merge_kernel(const merge_args<T> args) {
+  follow_previous_kernel();
+  const int row_octets = args.width / 8;
+  for (std::int64_t i = grid_thread(); i < octet_count(args); i += grid_threads()) {
+    merge_octet(args, static_cast<int>(i / row_octets), static_cast<int>(i % row_octets) * 8);
+  }
+}
+
+}  // namespace mla::detail
