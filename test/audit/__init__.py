@@ -1,0 +1,1 @@
+"""Audits the compiled AMD kernels. Run it as scripts/audit."""

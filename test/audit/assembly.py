@@ -1,0 +1,167 @@
+"""Reads the compiler's assembly, and finds the hot path of a kernel's main loop."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .build import AuditError
+
+RARE_MARK = "; rare path"
+KINDS = ("mfma", "valu", "lds", "load", "scalar", "wait")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    operands: str = ""
+
+    @property
+    def kind(self) -> str:
+        if self.opcode.startswith(("v_mfma", "v_smfmac")):
+            return "mfma"
+        if self.opcode.startswith("v_"):
+            return "valu"
+        if self.opcode.startswith("ds_"):
+            return "lds"
+        if self.opcode.startswith(("global_", "buffer_", "flat_", "scratch_")):
+            return "load"
+        return "wait" if self.opcode in ("s_waitcnt", "s_barrier", "s_nop") else "scalar"
+
+    def waits_for(self, counter: str) -> int | None:
+        """How many operations of `counter` (vmcnt or lgkmcnt) may still be outstanding after this."""
+        if self.opcode != "s_waitcnt":
+            return None
+        if "cnt(" not in self.operands:
+            raise AuditError(f"cannot read `s_waitcnt {self.operands}`")
+        found = re.search(rf"{counter}\((\d+)\)", self.operands)
+        return int(found[1]) if found else None
+
+
+@dataclass
+class Block:
+    label: str
+    instructions: list[Instruction] = field(default_factory=list)
+    successors: list[int] = field(default_factory=list)
+    rare: bool = False
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    resources: dict[str, int]  # the code object's metadata, such as vgpr_count
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class MainLoop:
+    label: str
+    hot: list[Instruction]  # one trip by the longest path with no rare block
+    rare_extra: int  # the most instructions that one rare block adds to a trip
+    longest: int  # instructions of the longest trip, rare blocks allowed
+    rivals: int  # other innermost loops with MFMAs; each has fewer instructions per MFMA
+
+
+def parse(text: str) -> list[Kernel]:
+    kernels = []
+    for entry in text.partition("amdhsa.kernels:")[2].split("\n  - .")[1:]:
+        fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", "    ." + entry, re.MULTILINE))
+        body = text.partition(f"\n{fields['name']}:")[2].partition("\n.Lfunc_end")[0]
+        resources = {name: int(value) for name, value in fields.items() if value.isdigit()}
+        kernels.append(Kernel(fields["name"], resources, parse_blocks(body)))
+    return kernels
+
+
+def parse_blocks(body: str) -> list[Block]:
+    blocks = [Block("entry")]
+    for line in map(str.strip, body.splitlines()):
+        code = line.partition(";")[0].strip()
+        if line.startswith(RARE_MARK):
+            blocks[-1].rare = True
+        elif code.startswith(".LBB"):
+            blocks.append(Block(code.rstrip(":")))
+        elif code and not code.startswith("."):
+            blocks[-1].instructions.append(Instruction(*code.split(maxsplit=1)))
+            if code.startswith(("s_branch", "s_cbranch", "s_endpgm", "s_setpc")):
+                blocks.append(Block(""))
+
+    index = {block.label: i for i, block in enumerate(blocks)}
+    for i, block in enumerate(blocks):
+        last = block.instructions[-1] if block.instructions else Instruction("")
+        if last.opcode.startswith(("s_branch", "s_cbranch")):
+            block.successors.append(index[last.operands])
+        elif last.opcode.startswith("s_setpc"):  # a far branch, whose target the instructions before it add up
+            block.successors += [index[x] for x in re.findall(r"\.LBB\w+", block.instructions[-2].operands)]
+        if not last.opcode.startswith(("s_branch", "s_endpgm", "s_setpc")) and i + 1 < len(blocks):
+            block.successors.append(i + 1)
+    return blocks
+
+
+def _depth_first(blocks: list[Block]) -> tuple[list[int], set[tuple[int, int]]]:
+    """The reachable blocks in reverse postorder, and the edges that close loops."""
+    order: list[int] = []
+    back_edges = set()
+    seen = {0}
+    stack: dict[int, Iterator[int]] = {0: iter(blocks[0].successors)}
+    while stack:
+        block = next(reversed(stack))
+        successor = next(stack[block], None)
+        if successor is None:
+            order.append(stack.popitem()[0])
+        elif successor in stack:
+            back_edges.add((block, successor))
+        elif successor not in seen:
+            seen.add(successor)
+            stack[successor] = iter(blocks[successor].successors)
+    return order[::-1], back_edges
+
+
+class _Loops:
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks = blocks
+        self.order, self.back_edges = _depth_first(blocks)
+        self.predecessors: dict[int, list[int]] = {block: [] for block in self.order}
+        for block in self.order:
+            for successor in blocks[block].successors:
+                self.predecessors[successor].append(block)
+        self.bodies = {header: self._body(header) for _, header in self.back_edges}
+
+    def _latches(self, header: int) -> list[int]:
+        return sorted(latch for latch, target in self.back_edges if target == header)
+
+    def _body(self, header: int) -> set[int]:
+        body, pending = {header}, self._latches(header)
+        while pending:
+            if (block := pending.pop()) not in body:
+                body.add(block)
+                pending += self.predecessors[block]
+        return body
+
+    def longest_trip(self, header: int, allowed_rare: set[int]) -> list[Instruction]:
+        """Empty if every trip meets a rare block that is not allowed. An inner loop counts as one trip."""
+        paths: dict[int, list[Instruction]] = {}
+        for block in self.order:
+            if block not in self.bodies[header] or (self.blocks[block].rare and block not in allowed_rare):
+                continue
+            earlier = [paths[p] for p in self.predecessors[block] if p in paths]
+            if earlier or block == header:
+                paths[block] = max(earlier, key=len, default=[]) + self.blocks[block].instructions
+        return max((paths[latch] for latch in self._latches(header) if latch in paths), key=len, default=[])
+
+
+def count(instructions: list[Instruction], kind: str) -> int:
+    return sum(instruction.kind == kind for instruction in instructions)
+
+
+def main_loop(blocks: list[Block]) -> MainLoop:
+    """Of the innermost loops whose hot path has MFMAs, the one with the most instructions per MFMA."""
+    loops = _Loops(blocks)
+    trips = {header: loops.longest_trip(header, set()) for header in loops.bodies}
+    trips = {header: trip for header, trip in trips.items() if count(trip, "mfma") > 0}
+    innermost = [header for header in trips if loops.bodies[header] & trips.keys() == {header}]
+    if not innermost:
+        raise AuditError("the kernel has no loop with an MFMA in it")
+    header = max(innermost, key=lambda h: len(trips[h]) / count(trips[h], "mfma"))
+    hot = trips[header]
+    rare = {block for block in loops.bodies[header] if blocks[block].rare}
+    extra = max((len(loops.longest_trip(header, {block})) - len(hot) for block in rare), default=0)
+    return MainLoop(blocks[header].label, hot, extra, len(loops.longest_trip(header, rare)), len(innermost) - 1)

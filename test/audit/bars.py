@@ -1,0 +1,52 @@
+"""The limits that the kernels are held to."""
+
+from dataclasses import dataclass
+
+from .assembly import Kernel
+from .figures import Figures
+
+# Wave-instructions per token of aiter's hand-written 16-head fp8 loop (e4048607), from its disassembly.
+AITER_INSTRUCTIONS = {"gfx942": 21.6, "gfx950": 10.9}
+
+# Bars that are not met yet, by (target, config, bar), each with the figure that it must not fall behind.
+SHORTFALLS: dict[tuple[str, str, str], float] = {}
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    value: float
+    limit: float
+    at_least: bool = False
+
+    def reaches(self, limit: float) -> bool:
+        return self.value >= limit if self.at_least else self.value <= limit
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.value:.4g}; the bar is {self.limit:.4g} or {'more' if self.at_least else 'less'}"
+
+
+def of_resources(kernels: list[Kernel]) -> list[Bar]:
+    fields = {"scratch": "private_segment_fixed_size", "VGPR spills": "vgpr_spill_count"}
+    return [Bar(name, max(kernel.resources[field] for kernel in kernels), 0) for name, field in fields.items()]
+
+
+def of_main_loop(figures: Figures) -> list[Bar]:
+    name = figures.config.name
+    bars = [
+        Bar("bytes read per token", figures.bytes_read, figures.row_bytes),
+        Bar("workgroups that fit a CU", figures.fitting_workgroups, figures.planned_workgroups, at_least=True),
+    ]
+    if name in ("bf16", "fp8", "fp8-fast"):
+        bars.append(Bar("SGPR spills", figures.kernel.resources["sgpr_spill_count"], 0))
+        bars.append(Bar("KiB in flight", figures.bytes_in_flight / 1024, 32, at_least=True))
+    if name == "fp8-fast":
+        limit = AITER_INSTRUCTIONS[figures.chip.target]
+        bars.append(Bar("instructions per token", sum(figures.instructions.values()), limit))
+    if name in ("bf16", "fp8"):
+        # The pipes may exceed the budget together if each is well under it and the replay shows them overlap.
+        together = sum(figures.pipe_clocks.values())
+        overlap_counts = max(figures.pipe_clocks.values()) < 0.7 * figures.budget
+        clocks = min(together, figures.replayed_clocks) if overlap_counts else together
+        bars.append(Bar("pipe clocks per token", clocks, figures.budget))
+    return bars

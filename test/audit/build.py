@@ -1,0 +1,96 @@
+"""Compiles a config twice: to the chip's assembly, and to a program that runs on the simulator."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from .configs import Config
+
+ROOT = Path(__file__).resolve().parents[2]
+SIM = ROOT / "test" / "sim"
+COMPILER = "clang++-22"
+
+
+class AuditError(Exception):
+    """The audit could not be made. The message says why."""
+
+
+def _hip_flags() -> list[str]:
+    prefix = Path(os.environ.get("MLA_ROCM_DEVICE_LIBS", Path.home() / ".cache/mla/rocm-device-libs"))
+    return [
+        *("-x", "hip", "-O3", "--cuda-device-only", "-Wno-unused-command-line-argument", "--rocm-path=/usr"),
+        f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode",
+        *("-include", str(ROOT / "cmake/hip-cross/hip52_compat.h")),
+    ]
+
+
+def _escaped(path: Path | str) -> str:
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+class Build:
+    """Collects what is wanted, then has Ninja make what is out of date."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory.resolve()
+        self._edges: dict[str, str] = {}
+
+    def assembly(self, target: str, config: Config) -> Path:
+        """The decode and reduce kernels."""
+        return self._assembly(target, config.name, "decode_kernels.hip", [f"-DMLA_PROBE_CONFIG={config.source()}"])
+
+    def small_kernels(self, target: str) -> Path:
+        return self._assembly(target, "small", "small_kernels.hip", [])
+
+    def probe(self, target: str, config: Config) -> Path:
+        host = ["-DMLA_SIMULATOR", f"-I{SIM}/include", "-c"]
+        chip = [*host, f"-D__{target}__", "-O1"]
+        sources = [*sorted(SIM.glob("machine/*.cpp")), SIM / "probe/inputs.cpp", SIM / "probe/main.cpp"]
+        objects = [self._compile(f"{s.stem}.o", s, [*host, "-O2"]) for s in sources if s.stem != "chip"]
+        objects.append(self._compile(f"{target}/chip.o", SIM / "machine/chip.cpp", chip))
+        program = f"{target}/{config.name}"
+        chosen = f"-DMLA_PROBE_CONFIG={config.source()}"
+        objects.append(self._compile(f"{program}.o", SIM / "probe/instance.cpp", [*chip, chosen]))
+        self._edges[program] = f"build {program}: link {' '.join(objects)}\n"
+        return self._directory / program
+
+    def run(self, jobs: int) -> None:
+        for tool in (COMPILER, "ninja"):
+            if shutil.which(tool) is None:
+                raise AuditError(f"{tool} is missing: run `scripts/install build test clang hip-cross`")
+        launcher = "ccache " if shutil.which("ccache") else ""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        (self._directory / "audit.ninja").write_text(
+            f"rule compile\n  command = {launcher}{COMPILER} -std=c++20 $flags -MD -MF $out.d $in -o $out\n"
+            "  depfile = $out.d\n  deps = gcc\n"
+            f"rule link\n  command = {COMPILER} $in -lboost_context -pthread -o $out\n" + "".join(self._edges.values())
+        )
+        command = ["ninja", "--quiet", "-f", "audit.ninja", f"-j{jobs}"]
+        done = subprocess.run(command, cwd=self._directory, capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            raise AuditError(f"the build failed\n{done.stdout}{done.stderr}")
+
+    def _assembly(self, target: str, name: str, source: str, flags: list[str]) -> Path:
+        flags = [*_hip_flags(), f"--offload-arch={target}", "-S", f"-I{SIM}", *flags]
+        return self._directory / self._compile(f"{target}/{name}.s", ROOT / "test/audit" / source, flags)
+
+    def _compile(self, output: str, source: Path, flags: list[str]) -> str:
+        quoted = shlex.join([*flags, f"-I{ROOT}/include"]).replace("$", "$$")
+        self._edges[output] = f"build {output}: compile {_escaped(source)}\n  flags = {quoted}\n"
+        return output
+
+
+def run_probe(program: Path, arguments: Sequence[object]) -> dict[str, list[list[float]]]:
+    """The numbers of each line that the probe prints, by the line's name."""
+    command = [str(program), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise AuditError(f"`{shlex.join(command)}` failed with status {done.returncode}\n{done.stderr.strip()}")
+    lines = defaultdict(list)
+    for name, *numbers in map(str.split, done.stdout.splitlines()):
+        lines[name].append([float(number) for number in numbers])
+    return lines

@@ -1,0 +1,45 @@
+"""The configs that are audited."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Config:
+    """`own_fp8` is the encoding of the chip's matrix unit, and `other_fp8` the other one."""
+
+    name: str
+    members: str  # C++, where they differ from mla::default_config
+    rows: int = 16  # of the tile, and the number of heads that fills it
+    page_size: int | None = 1  # None: given at run time, along with the head count
+    tile: str = ""  # further fields of mla::tile, such as "tokens=64,stages=3"
+
+    def source(self) -> str:
+        fields = dict(field.split("=") for field in f"rows={self.rows},{self.tile}".split(",") if field)
+        tile = ", ".join(f".{name} = {fields[name]}" for name in TILE_FIELDS if name in fields)
+        members = f"{self.members} static constexpr tile gfx942_tile{{{tile}}}, gfx950_tile{{{tile}}};"
+        if self.page_size is None:
+            return members
+        return f"{members} static constexpr int heads = {self.rows}, page_size = {self.page_size};"
+
+
+TILE_FIELDS = ("tokens", "rows", "waves", "stages")
+
+_FP8 = "using cache = own_fp8;"
+_FAST = f"{_FP8} static constexpr auto precision = mla::precision::fast;"
+
+CONFIGS = {
+    config.name: config
+    for config in (
+        Config("bf16", ""),
+        Config("fp8", _FP8),
+        Config("fp8-fast", _FAST),
+        Config("fp8-other", "using cache = other_fp8;"),
+        Config("fp8-any-page", _FP8, page_size=None),
+        Config("mxfp4", "using cache = mxfp4;"),
+        Config("ds_v32-sparse", "using cache = ds_v32; using paging = top_k;"),
+        Config("bf16-512+0", "static constexpr int rope = 0;"),
+        Config("fp8-256+32", f"{_FP8} static constexpr int latent = 256, rope = 32;"),
+        Config("fp8-32-rows", _FP8, rows=32),
+        Config("bf16-64-rows", "", rows=64),
+    )
+}

@@ -1,0 +1,98 @@
+"""Joins what the assembly shows with what the simulator counts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import assembly, pipes
+from .assembly import Kernel, MainLoop
+from .build import AuditError, run_probe
+from .chips import SIMDS, Chip
+from .configs import Config
+
+PIECE_TOKENS = 1024  # the grid's shortest request
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Instructions, clocks and bytes are per cached token; instructions are counted once per wave."""
+
+    chip: Chip
+    config: Config
+    kernel: Kernel
+    loop: MainLoop
+    row_bytes: int
+    latent: int
+    lds_bytes: int
+    waves: int  # of a workgroup
+    planned_workgroups: int  # per CU, as the launch assumes
+    fitting_workgroups: int  # per CU, as registers and LDS allow
+    tokens_per_trip: float
+    instructions: dict[str, float]  # by kind, and "rare"
+    pipe_clocks: dict[str, float]  # of one CU; "lds" includes the conflicts
+    conflict_clocks: float
+    replayed_clocks: float
+    bytes_read: float
+    bytes_in_flight: float  # per CU, at the lowest point
+    relative_error: float
+
+    @property
+    def budget(self) -> float:
+        return self.chip.clocks_to_read(self.row_bytes)
+
+
+def _first_numbers(probe: Path, arguments: list[object]) -> dict[str, float]:
+    return {name: lines[0][0] for name, lines in run_probe(probe, arguments).items()}
+
+
+def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
+    # One piece at two lengths: the difference is the main loop's alone.
+    options = [f"heads={config.rows}", "splits=1", "cus=1"]
+    launch = _first_numbers(probe, ["schedule", *options, PIECE_TOKENS])
+    short, long = (_first_numbers(probe, ["count", *options, n * PIECE_TOKENS]) for n in (1, 2))
+    per_token = {name: (long[name] - short.get(name, 0)) / PIECE_TOKENS for name in long}
+
+    loop = assembly.main_loop(kernel.blocks)
+    waves = int(launch["threads"]) // 64
+    trips_per_token = per_token["mfma"] / assembly.count(loop.hot, "mfma")  # of all waves together
+    if trips_per_token == 0 or not (waves / trips_per_token).is_integer():
+        raise AuditError(f"the MFMAs of loop {loop.label} do not add up to those that the simulator ran")
+
+    instructions = {kind: assembly.count(loop.hot, kind) * trips_per_token for kind in assembly.KINDS}
+    rare_entries = sum(entries for name, entries in short.items() if name.startswith("rare@"))
+    instructions["rare"] = rare_entries / PIECE_TOKENS * loop.rare_extra
+
+    lds_bytes = int(launch["lds_bytes"]) + kernel.resources["group_segment_fixed_size"]
+    fitting = chip.resident_workgroups(kernel.resources["vgpr_count"], lds_bytes, waves)
+    resident = max(min(fitting, int(launch["workgroups_per_cu"])), 1)
+    simds = min(waves * resident, SIMDS)
+
+    mfma = sum(pipes.mfma_clocks(i) for i in loop.hot if i.kind == "mfma") * trips_per_token
+    valu = sum(pipes.valu_clocks(i) for i in loop.hot if i.kind == "valu") * trips_per_token
+    lds = sum(pipes.lds_clocks(i, chip) for i in loop.hot) * trips_per_token
+    rare = instructions["rare"] * pipes.ISSUE_CLOCKS / simds  # charged to the vector pipe
+    conflicts = per_token["lds_conflict_clocks"]
+    trip_clocks = pipes.replay(loop.hot, chip, waves, resident, 1 + conflicts / lds if lds else 1)
+
+    # Loads of page ids and lanes that are switched off carry no cache bytes.
+    loaded = sum(map(pipes.loaded_bytes, loop.hot)) * trips_per_token
+    cache_share = min(per_token["distinct_bytes"] / loaded, 1) if loaded else 0
+    return Figures(
+        chip=chip,
+        config=config,
+        kernel=kernel,
+        loop=loop,
+        row_bytes=int(launch["row_bytes"]),
+        latent=int(launch["latent"]),
+        lds_bytes=lds_bytes,
+        waves=waves,
+        planned_workgroups=int(launch["workgroups_per_cu"]),
+        fitting_workgroups=fitting,
+        tokens_per_trip=waves / trips_per_token,
+        instructions=instructions,
+        pipe_clocks={"mfma": mfma / simds, "valu": valu / simds + rare, "lds": lds + conflicts},
+        conflict_clocks=conflicts,
+        replayed_clocks=trip_clocks * trips_per_token / (waves * resident) + rare,
+        bytes_read=per_token["bytes_read"],
+        bytes_in_flight=pipes.least_bytes_in_flight(loop.hot) * cache_share * waves * resident,
+        relative_error=max(short["relative_error"], long["relative_error"]),
+    )
