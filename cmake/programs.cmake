@@ -5,6 +5,11 @@ option(MLA_WERROR "Treat warnings in this project's own programs as errors" OFF)
 add_library(mla_warnings INTERFACE)
 target_compile_options(mla_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall -Wextra>
                                               $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\.")
+  # GCC 12 sees an overlap in "literal" + std::string where there is none (its bug 105329).
+  target_compile_options(mla_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>
+                                                $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wno-restrict>)
+endif()
 if(MLA_WERROR)
   target_compile_options(mla_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX,HIP>:-Werror>
                                                 $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)

@@ -1,0 +1,107 @@
+// Adds one config to the benchmark: MLA_BENCH_CONFIG names it. The tuner also defines MLA_BENCH_TILE, as
+// tokens, rows, waves, stages.
+#include <cstddef>
+#include <type_traits>
+
+#include "../examples/support/random.hpp"
+#include "kernel.hpp"
+#include "mla/mla.hpp"
+
+#define MLA_BENCH_QUOTE(name) #name
+#define MLA_BENCH_NAME(name) MLA_BENCH_QUOTE(name)
+
+namespace bench {
+namespace configs {
+
+template <int Order, class Cache, class Paging = mla::page_list>
+struct with_cache : mla::default_config {
+  using cache = Cache;
+  using paging = Paging;
+  static constexpr int order = Order;
+#ifdef MLA_BENCH_TILE
+  static constexpr mla::tile MLA_BENCH_TILE_FIELD{MLA_BENCH_TILE};
+#endif
+};
+
+struct bf16 : with_cache<0, mla::bf16> {};
+struct fp8 : with_cache<1, mla::fp8_e4m3fn> {};
+struct fp8_fnuz : with_cache<2, mla::fp8_e4m3fnuz> {};
+struct fp8_fast : with_cache<3, mla::fp8_e4m3fn> {
+  static constexpr mla::precision precision = mla::precision::fast;
+};
+struct fp8_fnuz_fast : with_cache<4, mla::fp8_e4m3fnuz> {
+  static constexpr mla::precision precision = mla::precision::fast;
+};
+struct mxfp4 : with_cache<5, mla::mxfp4> {};
+struct sparse : with_cache<6, mla::ds_v32, mla::top_k> {};
+
+}  // namespace configs
+
+namespace {
+
+using config = configs::MLA_BENCH_CONFIG;
+
+template <class Config>
+auto view_of(const cache& cache) {
+  auto view = mla::packed_cache<Config>(cache.rows, cache.pages, cache.page_size, cache.block_scales);
+  view.scale = cache.scale;
+  return view;
+}
+
+template <class Config>
+mla::decode_args<Config> args_of(const call& call) {
+  mla::decode_args<Config> args;
+  args.batch = call.batch;
+  args.tokens = call.tokens;
+  args.heads = call.heads;
+  args.q = mla::packed_query<Config>(call.q, call.heads);
+  args.cache = view_of<Config>(call.cache);
+  if constexpr (std::is_same_v<typename Config::paging, mla::top_k>) {
+    args.pages.slots = call.pages.indices;
+    args.pages.stride = args.pages.k = static_cast<int>(call.pages.index_count / call.tokens);
+  } else {
+    args.pages = call.pages;
+  }
+  args.out = mla::packed_output<Config>(call.out, call.heads);
+  args.lse = call.lse;
+  args.sm_scale = 1.0F / 24;  // 576^-0.5
+  args.splits = call.splits;
+  args.batch_invariant = call.batch_invariant;
+  args.workspace = call.workspace;
+  args.workspace_bytes = call.workspace_bytes;
+  return args;
+}
+
+kernel describe() {
+  using layout = mla::detail::row_layout<config>;
+  const int scale_bytes = layout::inline_scales ? 0 : layout::scale_bytes;
+  return {
+      .name = MLA_BENCH_NAME(MLA_BENCH_CONFIG),
+      .order = config::order,
+      .row_bytes = layout::bytes - scale_bytes,
+      .scale_bytes = scale_bytes,
+      .cache_scale = support::normal_scale<config::cache>,
+      .sparse = std::is_same_v<config::paging, mla::top_k>,
+      .fill = [](const cache& cache) { support::fill_cache<config>(view_of<config>(cache)); },
+      .workspace_size =
+          [](const call& call) {
+            std::size_t bytes = 0;
+            support::check(support::backend::workspace_size(args_of<config>(call), bytes));
+            return bytes;
+          },
+      .decode =
+          [](const call& call) {
+            support::check(support::backend::decode(args_of<config>(call), support::queue()));
+          },
+      .judge =
+          [](const call& call) {
+            return mla::reference::judge(args_of<config>(call), mla::reference::data::normal);
+          },
+  };
+}
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): as Google Benchmark registers its own
+[[maybe_unused]] const int registered = kernels().emplace_back(describe()).order;
+
+}  // namespace
+}  // namespace bench
