@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mla/arch/amd/instructions.hpp"
 #include "mla/core/numbers.hpp"
@@ -19,6 +20,9 @@ MLA_DEVICE T& shared_memory() {
 
 MLA_DEVICE int lane_index() { return thread_index() % wave_size; }
 
+/// In a scalar register. The mask only tells the compiler its range.
+MLA_DEVICE int wave_index() { return uniform(thread_index() / wave_size) & 15; }
+
 MLA_DEVICE float shuffle_xor(float x, int mask) {
   return detail::bit_cast<float>(read_lane_at((lane_index() ^ mask) * 4, detail::bit_cast<std::uint32_t>(x)));
 }
@@ -27,7 +31,18 @@ MLA_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 
 template <half_float T>
 MLA_DEVICE std::uint32_t pack(float low, float high) {
-  return from_float<T>(low).bits | std::uint32_t{from_float<T>(high).bits} << 16;
+  if constexpr (std::is_same_v<T, fp16>) {
+    return floats_to_fp16(low, high);
+  } else {
+    return floats_to_bf16(low, high);
+  }
+}
+
+/// Zeros in global memory, as many as the longest plane of a row has bytes. Reading them in place of a row
+/// that is absent takes no branch.
+MLA_DEVICE const void* zero_row() {
+  alignas(16) static constexpr unsigned char zeros[1024] = {};
+  return zeros;
 }
 
 // A HIP kernel starts only when the one before it has ended, so there is no idle time to prefetch in.

@@ -164,6 +164,16 @@ MLA_DEVICE std::uint32_t floats_to_fp16(float low, float high) {
       native<_Float16, 2>{static_cast<_Float16>(low), static_cast<_Float16>(high)});
 }
 
+/// Rounds to nearest even: one instruction on gfx950, and a dozen on gfx942.
+MLA_DEVICE std::uint32_t floats_to_bf16(float low, float high) {
+#ifdef __gfx950__
+  return detail::bit_cast<std::uint32_t>(
+      __builtin_convertvector((native<float, 2>{low, high}), native<__bf16, 2>));
+#else
+  return from_float<bf16>(low).bits | std::uint32_t{from_float<bf16>(high).bits} << 16;
+#endif
+}
+
 /// v_cvt_pkrtz_f16_f32: rounds toward zero, in one instruction.
 MLA_DEVICE std::uint32_t truncate_to_fp16(float low, float high) {
   return detail::bit_cast<std::uint32_t>(__builtin_amdgcn_cvt_pkrtz(low, high));
@@ -204,12 +214,6 @@ MLA_DEVICE vec<float, 4> mfma_16x16x32_fp8(words<2> a, words<2> b, vec<float, 4>
 }
 
 // ---- gfx950 alone. Other passes see only the declarations: compilers before ROCm 7 lack the builtins.
-
-/// v_cvt_pk_bf16_f32: rounds to nearest even.
-MLA_DEVICE std::uint32_t floats_to_bf16(float low, float high) {
-  return detail::bit_cast<std::uint32_t>(
-      __builtin_convertvector((native<float, 2>{low, high}), native<__bf16, 2>));
-}
 
 /// v_cvt_scalef32_pk_bf16_fp8 or its fp16 twin, at scale 1: the two fp8 in half `Half` of `word`.
 template <half_float T, int Half>

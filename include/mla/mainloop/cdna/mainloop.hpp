@@ -1,46 +1,126 @@
-// The main loop of gfx942 and gfx950. Not yet written: every output is NaN.
+// The main loop of gfx942 and gfx950.
+//
+// A workgroup has a CU to itself and keeps one tile of the cache in LDS, with later ones in flight. Both
+// products are transposed, so that the query rows lie on the second operand and 16 heads fill an instruction.
+// Every wave has a part in both, and the probabilities cross between the waves through LDS:
+//
+//   scorer         logits[tokens, rows] = tile q^T         a wave has 16 rows and some of the tokens
+//   output_strip   out^T[columns, rows] += tile^T weights  a wave has some of the columns
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
+#include "mla/mainloop/cdna/direct_loader.hpp"
+#include "mla/mainloop/cdna/output.hpp"
+#include "mla/mainloop/cdna/scorer.hpp"
+#include "mla/mainloop/cdna/staged_loader.hpp"
 #include "mla/mainloop/mainloop.hpp"
-#include "mla/mainloop/softmax.hpp"
 
 namespace mla::detail {
+namespace cdna {
+
+template <target Target>
+concept supported = Target == target::gfx942 || Target == target::gfx950;
+
+/// One pass over the tokens of a piece that is not empty.
+template <class Layout>
+class pipeline {
+  using loader = std::conditional_t<Layout::direct, direct_loader<Layout>, staged_loader<Layout>>;
+
+ public:
+  MLA_DEVICE pipeline(typename Layout::storage& shared, const decode_args<typename Layout::config>& args,
+                      const piece& piece, output_strip<Layout>& output)
+      : shared_(shared),
+        output_(output),
+        loader_(shared, args, piece),
+        scorer_(shared, args, piece),
+        first_(arch::uniform(piece.begin)),
+        end_(arch::uniform(piece.end)) {}
+
+  MLA_DEVICE void run() {
+    loader_.start();
+    loader_.wait();
+    arch::sync_workgroup();
+    while (steps(std::make_integer_sequence<int, loader::phases>{})) {
+    }
+    loader_.finish();
+    scorer_.finish();
+    arch::sync_workgroup();
+    output_.finish(shared_);
+  }
+
+ private:
+  /// Returns whether tokens remain.
+  MLA_DEVICE bool step(int phase) {
+    const auto scores = scorer_.score(loader_.current(), first_);
+    const auto values = output_.read_values(loader_.current());
+    arch::sync_workgroup();  // the maxima are raised, and the tile is read
+
+    loader_.advance(phase);
+    scorer_.publish(scores);
+    output_.follow_maxima(shared_);
+    loader_.wait();
+    arch::sync_workgroup();  // the probabilities are written, and so is the next tile
+
+    output_.accumulate(shared_, values);
+    first_ += Layout::tokens;
+    return first_ < end_;
+  }
+
+  template <int... Phase>
+  MLA_DEVICE bool steps(std::integer_sequence<int, Phase...> /*phases*/) {
+    return (step(Phase) && ...);
+  }
+
+  typename Layout::storage& shared_;
+  output_strip<Layout>& output_;
+  loader loader_;
+  scorer<Layout> scorer_;
+  int first_;  // of the current tile
+  int end_;
+};
+
+}  // namespace cdna
 
 template <class Config, target Target>
-  requires(Target == target::gfx942 || Target == target::gfx950)
+  requires cdna::supported<Target>
 struct tile_rows<Config, Target> {
   using choices = std::integer_sequence<int, 16, 32, 64>;
 };
 
 template <class Config, target Target, int Rows>
-  requires(Target == target::gfx942 || Target == target::gfx950)
+  requires cdna::supported<Target>
 struct mainloop<Config, Target, Rows> {
-  static constexpr tile shape{.tokens = 64, .rows = Rows, .waves = 4, .stages = 2};
-  static constexpr int threads = 256;
-  static constexpr int workgroups_per_cu = 1;
-  static constexpr loop_costs costs{.granule_log2 = 6, .piece = 128, .cut = 128, .least_share = 128};
-  struct storage {};
-  struct state {};
+  using layout = typename cdna::choose_layout<Config, Target, Rows>::type;
+  using storage = typename layout::storage;
 
-  template <class Body>
-  MLA_DEVICE static void run(storage& /*shared*/, Body body) {
-    state mine;
-    body(mine);
+  static constexpr tile shape = layout::shape;
+  static constexpr int threads = layout::threads;
+  static constexpr int workgroups_per_cu = 1;
+  static constexpr loop_costs costs{.granule_log2 = 5, .piece = 128, .cut = 128, .least_share = 128};
+
+  struct state {
+    storage& shared;
+    cdna::output_strip<layout> output;
+  };
+
+  template <class Pieces, class Body>
+  MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
+    state mine{shared, {}};
+    for (piece current; pieces.next(current);) body(mine, current);
   }
 
-  MLA_DEVICE static void attend(state& /*mine*/, const decode_args<Config>& /*args*/,
-                                const piece& /*piece*/) {}
+  MLA_DEVICE static void attend(state& mine, const decode_args<Config>& args, const piece& piece) {
+    mine.output = {};
+    if (arch::uniform(piece.end - piece.begin) > 0)
+      cdna::pipeline<layout>(mine.shared, args, piece, mine.output).run();
+  }
 
   template <class Visit>
-  MLA_DEVICE static void for_each_output(state& /*mine*/, const decode_args<Config>& /*args*/,
-                                         const piece& piece, Visit visit) {
-    constexpr int quads = Config::latent / 4;
-    for (int quad = arch::thread_index(); quad < piece.rows * quads; quad += threads) {
-      visit(quad / quads, quad % quads * 4,
-            vec<float, 4>{not_a_number, not_a_number, not_a_number, not_a_number}, not_a_number);
-    }
+  MLA_DEVICE static void for_each_output(state& mine, const decode_args<Config>& args, const piece& piece,
+                                         Visit visit) {
+    mine.output.for_each(piece.rows, scale_or_one(args.cache.scale), visit);
   }
 };
 

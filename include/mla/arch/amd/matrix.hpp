@@ -1,0 +1,69 @@
+// The operands of the 16 x 16 matrix instructions, in one form for both chips and every type.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/arch/amd/device.hpp"
+
+namespace mla::detail::arch {
+
+/// The encoding that a chip's fp8 instructions read and write.
+template <target Target>
+using native_fp8 = std::conditional_t<Target == target::gfx942, fp8_e4m3fnuz, fp8_e4m3fn>;
+
+/// The lanes of a wave form four groups of sixteen.
+MLA_DEVICE int lane_in_group() { return lane_index() % 16; }
+MLA_DEVICE int lane_group() { return lane_index() / 16; }
+
+/// One lane's share of a 16 x 32 operand: eight values of row lane_in_group(). Which eight of the 32 a lane
+/// group holds is free, as long as both operands of a product agree.
+template <class T>
+using fragment = words<2 * sizeof(T)>;
+
+/// One lane's share of a 16 x 16 result. Value r is for row 4 * lane_group() + r of the first operand and row
+/// lane_in_group() of the second.
+using accumulator = vec<float, 4>;
+
+/// `Count` words from `first` on.
+template <int Count, int N>
+MLA_DEVICE words<Count> slice(const words<N>& all, int first) {
+  words<Count> part;
+  MLA_UNROLL
+  for (int i = 0; i < Count; ++i) part[i] = all[first + i];
+  return part;
+}
+
+/// sum + a b^T, over a depth of 32 N, with the deepest instruction that the chip has for T.
+template <class T, int N>
+MLA_DEVICE accumulator multiply(const vec<fragment<T>, N>& a, const vec<fragment<T>, N>& b, accumulator sum) {
+  constexpr bool gfx950 = compiled_target == target::gfx950;
+  if constexpr (fp8_float<T> && gfx950 && N == 4) {
+    return mfma_16x16x128<T>(detail::bit_cast<words<8>>(a), detail::bit_cast<words<8>>(b), sum);
+  } else {
+    MLA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if constexpr (fp8_float<T>) {
+        sum = mfma_16x16x32_fp8(a[i], b[i], sum);
+      } else if constexpr (gfx950) {
+        sum = mfma_16x16x32<T>(a[i], b[i], sum);
+      } else {
+        sum = mfma_16x16x16<T>(slice<2>(a[i], 0), slice<2>(b[i], 0), sum);
+        sum = mfma_16x16x16<T>(slice<2>(a[i], 2), slice<2>(b[i], 2), sum);
+      }
+    }
+    return sum;
+  }
+}
+
+/// Half `half` of `low`, then the same half of `high`.
+MLA_DEVICE std::uint32_t join_halves(std::uint32_t low, std::uint32_t high, int half) {
+  return permute_bytes(high, low, half == 0 ? 0x05040100 : 0x07060302);
+}
+
+/// The bytes of half `half` of `low` and `high`, in turn.
+MLA_DEVICE std::uint32_t interleave_bytes(std::uint32_t low, std::uint32_t high, int half) {
+  return permute_bytes(high, low, half == 0 ? 0x05010400 : 0x07030602);
+}
+
+}  // namespace mla::detail::arch

@@ -1,0 +1,149 @@
+// The shape of the CDNA main loop's tile, the waves' shares of it, and the layout of LDS.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/mainloop/cdna/operands.hpp"
+
+namespace mla::detail::cdna {
+
+/// Tokens come in blocks and query rows in groups of 16, the sides of a matrix instruction. A span of two
+/// blocks is the depth of a fragment.
+inline constexpr int block_tokens = 16;
+inline constexpr int group_rows = 16;
+inline constexpr int span_tokens = 32;
+
+/// What the main loop may use. The scheduler needs the rest.
+constexpr int lds_budget(target chip) { return ((chip == target::gfx942 ? 64 : 160) * 1024) - 256; }
+
+/// One step's cache rows in LDS, as [block][slab][token][64 bytes]. A block's slab is what one instruction of
+/// one wave copies.
+///
+/// The four 16-byte chunks of a token's slab are permuted, and on gfx942 the slabs padded, so that the
+/// writes, the reads along rows (keys) and the reads across rows (values) all spread evenly over the banks.
+template <class Ops, int Tokens>
+struct alignas(256) cache_tile {
+  static constexpr bool gfx942 = Ops::chip == target::gfx942;
+  static constexpr int slab_stride = (block_tokens * slab_bytes) + (gfx942 ? 64 : 0);
+  static constexpr int block_stride = Ops::slabs * slab_stride;
+
+  unsigned char bytes[Tokens / block_tokens * block_stride];
+  float masks[Tokens];                                  // see token_mask()
+  vec<float, 4> scales[Ops::scales_sums ? Tokens : 1];  // with fewer than four to a row, they repeat
+
+  /// What to XOR onto a byte's place within its slab.
+  MLA_DEVICE static int swizzle(int token, int slab) {
+    const int by_token = gfx942 ? token / 2 : 0b01'11'10'00 >> (token / 4 % 4 * 2);
+    // Expanded values are written with neighbouring lanes in different slabs.
+    const int by_slab = !Ops::latent::expanded ? 0 : gfx942 ? slab / 2 : slab;
+    return ((by_token ^ by_slab) & 3) * 16;
+  }
+
+  /// The place of byte `byte` from the start of slab `slab`, for token `token` from the start of block
+  /// `block`. Constants belong in `block` and `slab`, from where they reach the instruction's offset field.
+  MLA_DEVICE static int offset(int block, int token, int slab, int byte) {
+    return (token / block_tokens * block_stride) + (byte / slab_bytes * slab_stride) +
+           (token % block_tokens * slab_bytes) +
+           ((byte % slab_bytes) ^ swizzle(token, slab + (byte / slab_bytes))) + (block * block_stride) +
+           (slab * slab_stride);
+  }
+};
+
+/// Whether gfx950 can copy the tile from memory straight to LDS. Otherwise it passes through registers.
+template <class Ops>
+constexpr bool copies_directly(tile shape) {
+  return Ops::chip == target::gfx950 && !Ops::latent::expanded && shape.tokens >= block_tokens * shape.waves;
+}
+
+/// Everything that follows from a tile with no `automatic` field.
+template <class Ops, int Tokens, int Rows, int Waves, int Stages>
+struct layout : Ops {
+  static constexpr tile shape{Tokens, Rows, Waves, Stages};
+  static constexpr int tokens = Tokens;
+  static constexpr int stages = Stages;
+  static constexpr int threads = Waves * arch::wave_size;
+  static constexpr int blocks = Tokens / block_tokens;
+  static constexpr int spans = Tokens / span_tokens;
+  static constexpr int row_groups = Rows / group_rows;
+
+  /// Loading: a few neighbouring lanes share a cache row, and a lane has one row in each pass.
+  static constexpr bool direct = copies_directly<Ops>(shape);
+  static constexpr int row_lanes = max(threads / Tokens, 4);
+  static constexpr int pass_tokens = threads / row_lanes;
+  static constexpr int passes = Tokens / pass_tokens;
+
+  /// Scoring: a wave has one group of rows and one share of the blocks. Waves beyond that sit it out.
+  static constexpr int token_shares = min(Waves / row_groups, blocks);
+  static constexpr int share_blocks = blocks / token_shares;
+  static constexpr bool all_waves_score = token_shares * row_groups == Waves;
+
+  /// Accumulating: a wave has a strip of the output's columns, for all rows and tokens.
+  static constexpr int strip_columns = Ops::latent::columns / Waves;
+  static constexpr int strip_products = strip_columns / 16;
+
+  using tile_type = cache_tile<Ops, Tokens>;
+
+  struct storage {
+    tile_type tiles[direct ? Stages : 1];
+    /// The probabilities, each where the lane that multiplies by it expects it.
+    fragment<typename Ops::weight> weights[Ops::weight_copies][row_groups][spans][arch::wave_size];
+    std::int32_t entries[direct ? Stages : 1][passes][direct ? threads : 1];  // see direct_loader
+    float maxima[Rows];
+    float sums[token_shares][Rows];
+  };
+  static constexpr bool fits = static_cast<int>(sizeof(storage)) <= lds_budget(Ops::chip);
+};
+
+/// The most tokens whose tile fits in LDS, twice on gfx950, and leaves the registers enough for the rest.
+template <class Ops, int Rows, int Waves, int Tokens = 128>
+constexpr int default_tokens() {
+  using latent = typename Ops::latent;
+  constexpr int query_registers =
+      latent::query_terms * latent::columns * static_cast<int>(sizeof(typename latent::key)) / 16;
+  constexpr int output_registers = Rows * latent::columns / (Waves * arch::wave_size);
+  constexpr int value_registers = Tokens * latent::held_bytes / (Waves * arch::wave_size * 4);
+  constexpr bool roomy = value_registers <= 64 && query_registers + output_registers + value_registers <= 384;
+  if constexpr (Tokens == span_tokens || (roomy && layout<Ops, Tokens, Rows, Waves, 2>::fits)) {
+    return Tokens;
+  } else {
+    return default_tokens<Ops, Rows, Waves, Tokens / 2>();
+  }
+}
+
+/// Enough to keep 32 KiB in flight while one stage is being used, within reason.
+template <class Ops, int Tokens, int Rows, int Waves>
+constexpr int default_stages() {
+  if constexpr (copies_directly<Ops>({Tokens, Rows, Waves})) {
+    return layout<Ops, Tokens, Rows, Waves, 3>::fits ? 3 : 2;
+  } else if constexpr (Rows == 64) {
+    return 1;  // the step is long enough to cover a load, and registers are short
+  } else {
+    return Tokens * Ops::row::bytes >= 32 * 1024 ? 2 : 3;
+  }
+}
+
+/// Fills in and checks the tile that a config asks for.
+template <class Config, target Target, int Rows>
+struct choose_layout {
+  using ops = operands<Config, Target>;
+  static constexpr tile asked = requested_tile<Config, Target>;
+
+  static constexpr int waves = asked.waves != automatic ? asked.waves : 4;
+  static_assert(Rows == 16 || Rows == 32 || Rows == 64, "A CDNA tile must have 16, 32 or 64 rows.");
+  static_assert(waves == 4 || (waves == 8 && Config::latent == 512),
+                "A CDNA tile must have 4 waves, or 8 if Config::latent is 512.");
+
+  static constexpr int tokens = asked.tokens != automatic ? asked.tokens : default_tokens<ops, Rows, waves>();
+  static_assert(tokens == 32 || tokens == 64 || tokens == 128, "A CDNA tile must have 32, 64 or 128 tokens.");
+
+  static constexpr int stages =
+      asked.stages != automatic ? asked.stages : default_stages<ops, tokens, Rows, waves>();
+  static_assert(stages >= 1 && stages <= 4, "A CDNA tile must have 1 to 4 stages.");
+
+  using type = layout<ops, tokens, Rows, waves, stages>;
+  static_assert(type::fits,
+                "This tile does not fit in LDS: give it fewer tokens or, on gfx950, fewer stages.");
+};
+
+}  // namespace mla::detail::cdna

@@ -1,0 +1,96 @@
+// The number types that a config's values take on their way from the cache to the matrix units.
+//
+//   stored   in the cache
+//   held     in LDS: as stored, if the chip can read that, or else expanded to bf16 with the block scales
+//   applied key      what meets q, and weight   what meets the probabilities: as held, except that the
+//   accurate precision widens fp8 to 16 bits
+#pragma once
+
+#include <type_traits>
+
+#include "mla/core/config.hpp"
+#include "mla/mainloop/cdna/convert.hpp"
+
+namespace mla::detail::cdna {
+
+/// A row lies in LDS as slabs of this size: what four lanes move with one instruction.
+inline constexpr int slab_bytes = 64;
+
+/// The latent or the rope part of a row: columns [FirstColumn, FirstColumn + Columns), from slab FirstSlab
+/// on.
+template <class Config, target Target, class Stored, int Columns, int FirstColumn, int FirstSlab>
+struct plane {
+  using query = typename Config::query;
+  using fp8 = arch::native_fp8<Target>;
+  using stored = Stored;
+
+  /// gfx942 reads e4m3fn as half its value, once -0 is cleared. The converse fails: gfx950 has no code for
+  /// 480.
+  static constexpr bool halved = std::is_same_v<Stored, fp8_e4m3fn> && Target == target::gfx942;
+  static constexpr bool expanded = !half_float<Stored> && !std::is_same_v<Stored, fp8> && !halved;
+  using held = std::conditional_t<half_float<Stored>, Stored, std::conditional_t<expanded, bf16, fp8>>;
+
+  /// Held values are the true ones times 2^exponent.
+  static constexpr int exponent = expanded ? expansion<Stored, Target>::exponent : halved ? -1 : 0;
+
+  static constexpr bool all_fp8 =
+      Config::precision == precision::fast && fp8_float<held> && row_layout<Config>::scale_count == 0;
+  static constexpr bool widened = fp8_float<held> && !all_fp8;
+  using key = std::conditional_t<widened, std::conditional_t<std::is_same_v<query, fp16>, fp16, bf16>, held>;
+  using weight = std::conditional_t<widened, bf16, held>;  // small probabilities need the range of bf16
+
+  /// A 16-bit q that meets another type is the sum of two terms: exactly so for fp16 as bf16, and to eight
+  /// bits as fp8, where one term would put an error of 0.09 on DeepSeek's logits.
+  static constexpr int query_terms = half_float<query> && !std::is_same_v<query, key> ? 2 : 1;
+
+  static constexpr int columns = Columns;
+  static constexpr int first_column = FirstColumn;
+  static constexpr int stored_bytes = Columns * element<Stored>::bits / 8;
+  static constexpr int held_bytes = Columns * static_cast<int>(sizeof(held));
+  static constexpr int first_slab = FirstSlab;
+  static constexpr int slabs = ceil_div(held_bytes, slab_bytes);
+
+  /// Dot products go by runs of 128 columns, the depth of the deepest instruction, or by one shorter run.
+  static constexpr int runs = ceil_div(Columns, 128);
+  static constexpr int run_fragments = clamp(Columns / 32, 1, 4);
+  using run = vec<fragment<key>, run_fragments>;
+};
+
+/// Stands in for the registers of a rope part that a config does not have.
+struct no_plane {};
+
+template <class Config, target Target>
+struct operands {
+  using config = Config;
+  using row = row_layout<Config>;
+  using latent = plane<Config, Target, typename row::latent_type, Config::latent, 0, 0>;
+  using rope = plane<Config, Target, typename row::rope_type, Config::rope, Config::latent, latent::slabs>;
+  using weight = typename latent::weight;
+
+  static constexpr target chip = Target;
+  static constexpr bool has_rope = Config::rope > 0;
+  static constexpr int slabs = latent::slabs + rope::slabs;
+
+  /// Scales that are powers of two go into the expanded values. Others would not fit there, so they go into
+  /// the scores and into the probabilities, which then exist once for each scale block.
+  static constexpr bool scales_values =
+      row::scale_count > 0 && std::is_same_v<typename row::scale_type, e8m0>;
+  static constexpr bool scales_sums = row::scale_count > 0 && !scales_values;
+  static constexpr int weight_copies = scales_sums ? row::scale_count : 1;
+
+  static_assert(!scales_values || (latent::expanded && row::scale_block >= 32 && row::scaled_rope),
+                "On CDNA, E8M0 scales must cover a whole row of 4-bit values in blocks of at least 32.");
+  static_assert(!scales_sums || (row::scale_block == 128 && !row::scaled_rope),
+                "On CDNA, float scales must cover the latent part in blocks of 128.");
+  static_assert(scales_sums || latent::exponent == rope::exponent,
+                "On CDNA, a format without float scales must have one element type.");
+
+  /// Probabilities are multiplied by 2^weight_exponent, to use the top of a narrow type's range.
+  static constexpr int weight_exponent = fp8_float<weight> ? 7 : std::is_same_v<weight, fp16> ? 15 : 0;
+
+  /// How far a logit may exceed the running maximum before the output is rescaled. Only bf16 has range to
+  /// spare.
+  static constexpr float slack = std::is_same_v<weight, bf16> ? 8.0F : 0.0F;
+};
+
+}  // namespace mla::detail::cdna

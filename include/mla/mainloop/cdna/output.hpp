@@ -1,0 +1,103 @@
+// A wave's part in the second half of a step: from probabilities in LDS to its strip of the output.
+#pragma once
+
+#include "mla/block/output.hpp"
+#include "mla/mainloop/cdna/values.hpp"
+#include "mla/mainloop/softmax.hpp"
+
+namespace mla::detail::cdna {
+
+/// A lane has one row of each group.
+template <class Layout>
+class output_strip {
+  using storage = typename Layout::storage;
+  using weight = typename Layout::weight;
+  using operand = vec<fragment<weight>, Layout::spans>;
+  static constexpr int products = Layout::strip_products;
+
+ public:
+  using values = value_strip<Layout>;
+
+  [[nodiscard]] MLA_DEVICE values read_values(const typename Layout::tile_type& tile) const {
+    return {tile, strip_};
+  }
+
+  /// Rescales to the rows' maxima as they now stand.
+  MLA_DEVICE void follow_maxima(const storage& shared) {
+    float maxima[Layout::row_groups];
+    bool raised = false;
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      maxima[group] = arch::lds_load<float>(&shared.maxima[row(group)]);
+      raised |= maxima[group] != softmax_[group].max;
+    }
+    if (!arch::any_lane(raised)) return;
+    arch::rare_path();
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      const float factor = softmax_[group].raise(maxima[group]);
+      MLA_UNROLL
+      for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
+    }
+  }
+
+  MLA_DEVICE void accumulate(const storage& shared, const values& strip) {
+    const int copy = strip_ * Layout::weight_copies / Layout::shape.waves;
+    operand weights[Layout::row_groups];
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      MLA_UNROLL
+      for (int span = 0; span < Layout::spans; ++span) {
+        weights[group][span] =
+            arch::lds_load<fragment<weight>>(&shared.weights[copy][group][span][arch::lane_index()]);
+      }
+    }
+    MLA_UNROLL
+    for (int p = 0; p < products; ++p) {
+      operand columns;
+      MLA_UNROLL
+      for (int span = 0; span < Layout::spans; ++span) columns[span] = strip.operand(p, span);
+      MLA_UNROLL
+      for (int group = 0; group < Layout::row_groups; ++group) {
+        sums_[group][p] = arch::multiply<weight>(columns, weights[group], sums_[group][p]);
+      }
+    }
+  }
+
+  /// Collects the scorers' sums of the probabilities.
+  MLA_DEVICE void finish(const storage& shared) {
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      MLA_UNROLL
+      for (int share = 0; share < Layout::token_shares; ++share) {
+        softmax_[group].sum += arch::lds_load<float>(&shared.sums[share][row(group)]);
+      }
+    }
+  }
+
+  /// Calls visit(row, column, values, lse) for the rows below `rows`, with the values times `scale`.
+  template <class Visit>
+  MLA_DEVICE void for_each(int rows, float scale, Visit& visit) const {
+    const float unit = scale * power_of_two(-Layout::latent::exponent - Layout::weight_exponent);
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      if (row(group) >= rows) continue;
+      const float factor = softmax_[group].normaliser() * unit;
+      const float lse = softmax_[group].lse();
+      MLA_UNROLL
+      for (int index = 0; index < products; ++index) {
+        visit(row(group), (strip_ * Layout::strip_columns) + values::column(index),
+              scaled(values::quad(sums_[group], index), factor), lse);
+      }
+    }
+  }
+
+ private:
+  MLA_DEVICE static int row(int group) { return (group * group_rows) + arch::lane_in_group(); }
+
+  int strip_ = arch::wave_index();
+  softmax_row softmax_[Layout::row_groups];
+  accumulator sums_[Layout::row_groups][products] = {};
+};
+
+}  // namespace mla::detail::cdna
