@@ -8,10 +8,15 @@
 #include <thread>
 
 #include "mla/core/config.hpp"
+#include "mla/core/status.hpp"
 
 namespace mla::detail {
 
 inline constexpr int max_threads = 256;
+
+constexpr status check_threads(int threads) {
+  return threads >= 0 ? status{} : invalid_argument("threads", "must be mla::automatic or at least 1");
+}
 
 /// The threads that a call may use, its caller included. `automatic` means one per hardware thread.
 inline int thread_count(int threads) {

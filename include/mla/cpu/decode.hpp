@@ -1,0 +1,137 @@
+// The entry points of decode on the CPU. Every pointer is host memory, and a call is done when it returns.
+// `threads` is the most that it may use, the caller's included; the result's bits do not depend on it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "mla/cpu/attend.hpp"
+#include "mla/cpu/schedule.hpp"
+#include "mla/device/check.hpp"
+
+namespace mla::detail::host {
+
+template <class Config>
+void store_partial(const decode_args<Config>& args, std::int64_t index, const row_result<Config>& row) {
+  std::memcpy(static_cast<row_result<Config>*>(args.workspace) + index, &row, sizeof(row));
+}
+
+template <class Config>
+row_result<Config> load_partial(const decode_args<Config>& args, std::int64_t index) {
+  row_result<Config> row;
+  std::memcpy(&row, static_cast<const row_result<Config>*>(args.workspace) + index, sizeof(row));
+  return row;
+}
+
+template <class Config>
+void store_result(const decode_args<Config>& args, query_row place, const row_result<Config>& row) {
+  const bool has_sink = args.sinks != nullptr && row.lse != -infinity;
+  const float kept = has_sink ? 1.0F / (1.0F + std::exp2((args.sinks[place.head] * log2_e) - row.lse)) : 1.0F;
+  std::transform(row.values.begin(), row.values.end(), args.out.row(place.token, place.head),
+                 [kept](float value) { return from_float<typename Config::output>(value * kept); });
+  if (args.lse == nullptr) return;
+  args.lse[(std::int64_t{place.token} * args.heads) + place.head] =
+      args.lse_base == lse_base::e ? row.lse * ln_2 : row.lse;
+}
+
+/// A softmax whose logits are the parts' LSE.
+template <class Config>
+row_result<Config> merge_parts(const decode_args<Config>& args, const piece& piece, int row) {
+  float largest = -infinity;
+  for (int part = 0; part < piece.parts; ++part) {
+    largest = std::max(largest, load_partial(args, piece.partial_row(part) + row).lse);
+  }
+  row_result<Config> merged{};
+  float sum = 0;
+  for (int part = 0; part < piece.parts; ++part) {
+    const row_result<Config> partial = load_partial(args, piece.partial_row(part) + row);
+    if (partial.lse == -infinity) continue;
+    const float weight = std::exp2(partial.lse - largest);
+    sum += weight;
+    for (std::size_t i = 0; i < merged.values.size(); ++i) merged.values[i] += weight * partial.values[i];
+  }
+  const float normaliser = sum == 0 ? 0 : 1 / sum;
+  for (float& value : merged.values) value *= normaliser;
+  merged.lse = largest + std::log2(sum);
+  return merged;
+}
+
+template <class Config>
+void attend_all(const decode_args<Config>& args, int threads) {
+  schedule<Config>(args).for_each_piece(threads, [&](const piece& piece) {
+    const attention<Config> attended(args, piece);
+    for (int row = 0; row < piece.rows; ++row) {
+      if (piece.parts == 1) {
+        store_result(args, query_row_of(args, piece, row), attended.result(row));
+      } else {
+        store_partial(args, piece.partial_row(piece.part) + row, attended.result(row));
+      }
+    }
+  });
+  const row_result<Config> nothing{{}, -infinity};
+  for (int token = first_padding_token(args); token < args.tokens; ++token) {
+    for (int head = 0; head < args.heads; ++head) store_result(args, {token, head}, nothing);
+  }
+}
+
+/// The piece that is part j of n merges every n-th row from j on.
+template <class Config>
+void merge_all(const decode_args<Config>& args, int threads) {
+  const schedule<Config> pieces(args);
+  if (!pieces.cuts_any()) return;
+  pieces.for_each_piece(threads, [&](const piece& piece) {
+    for (int row = piece.part; piece.parts > 1 && row < piece.rows; row += piece.parts) {
+      store_result(args, query_row_of(args, piece, row), merge_parts(args, piece, row));
+    }
+  });
+}
+
+}  // namespace mla::detail::host
+
+namespace mla::cpu {
+
+/// The workspace that `decode` needs. Reads only batch, tokens, heads, splits and batch_invariant.
+template <class Config>
+status workspace_size(const decode_args<Config>& args, std::size_t& bytes) {
+  if (const status checked = detail::check_sizes(args); !checked.ok()) return checked;
+  bytes =
+      static_cast<std::size_t>(detail::host::partial_rows(args)) * sizeof(detail::host::row_result<Config>);
+  return {};
+}
+
+/// Applies the rules that `decode` applies to its arguments, and computes nothing.
+template <class Config>
+status check(const decode_args<Config>& args) {
+  std::size_t needed = 0;
+  status checked = detail::check_arguments(args);
+  if (checked.ok()) checked = cpu::workspace_size(args, needed);
+  return checked.ok() ? detail::check_workspace(args, needed) : checked;
+}
+
+/// The first half of `decode`. Requests that it cuts stay in the workspace until `reduce`.
+template <class Config>
+status decode_partials(const decode_args<Config>& args, int threads = automatic) {
+  const status checked = detail::first_failure({cpu::check(args), detail::check_threads(threads)});
+  if (checked.ok()) detail::host::attend_all(args, threads);
+  return checked;
+}
+
+/// The second half. The arguments, the lengths and the workspace are as `decode_partials` left them.
+template <class Config>
+status reduce(const decode_args<Config>& args, int threads = automatic) {
+  const status checked = detail::first_failure({cpu::check(args), detail::check_threads(threads)});
+  if (checked.ok()) detail::host::merge_all(args, threads);
+  return checked;
+}
+
+/// The whole call.
+template <class Config>
+status decode(const decode_args<Config>& args, int threads = automatic) {
+  const status attended = cpu::decode_partials(args, threads);
+  return attended.ok() ? cpu::reduce(args, threads) : attended;
+}
+
+}  // namespace mla::cpu

@@ -1,0 +1,60 @@
+// Reads a cached token of any format as floats.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+
+#include "mla/format/format.hpp"
+#include "mla/paging/paging.hpp"
+
+namespace mla::detail::host {
+
+/// The values of every bit pattern of a T, which holds one or several.
+template <class T>
+struct code_table {
+  static constexpr std::size_t per_code = sizeof(T) * 8 / element<T>::bits;
+  std::array<std::array<float, per_code>, std::size_t{1} << (sizeof(T) * 8)> values;
+
+  code_table() {
+    for (std::size_t bits = 0; bits < values.size(); ++bits) {
+      const T code{static_cast<decltype(T::bits)>(bits)};
+      for (std::size_t i = 0; i < per_code; ++i)
+        values[bits][i] = element<T>::read(&code, static_cast<int>(i));
+    }
+  }
+};
+
+template <std::size_t Count, class T>
+void read_values(const T* row, float* values) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    for (std::size_t i = 0; i < Count; ++i) values[i] = to_float(row[i]);
+  } else {
+    // The other conversions branch on subnormals and NaN, and a table is several times as fast.
+    static const code_table<T> table;
+    constexpr std::size_t per_code = code_table<T>::per_code;
+    for (std::size_t i = 0; i < Count / per_code; ++i) {
+      std::memcpy(values + (i * per_code), table.values[row[i].bits].data(), per_code * sizeof(float));
+    }
+  }
+}
+
+/// Latent, then rope, with the block scales but without cache.scale.
+template <class Config>
+void read_row(const cache_view<typename Config::cache>& cache, row_location row, float* values) {
+  using layout = row_layout<Config>;
+  read_values<Config::latent>(cache.latent.row(row.page, row.offset), values);
+  if constexpr (Config::rope > 0) {
+    read_values<Config::rope>(cache.rope.row(row.page, row.offset), values + Config::latent);
+  }
+  if constexpr (layout::scale_count > 0) {
+    const auto* scales = cache.block_scales.row(row.page, row.offset);
+    for (int block = 0; block < layout::scale_count; ++block, values += layout::scale_block) {
+      const float scale = to_float(scales[block]);
+      for (int i = 0; i < layout::scale_block; ++i) values[i] *= scale;
+    }
+  }
+}
+
+}  // namespace mla::detail::host

@@ -1,0 +1,120 @@
+// Cuts a batch into pieces and deals them to threads. The cuts depend on the arguments and the lengths, never
+// on the number of threads, so neither do the bits of the result.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "mla/cpu/simd.hpp"
+#include "mla/cpu/threads.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail::host {
+
+/// With automatic splits, no piece is more than this fraction of the batch's work.
+inline constexpr int shares = 128;
+
+/// The most parts that a request has if it is cut by its own length alone, or else 0.
+template <class Config>
+constexpr int own_parts_limit(const decode_args<Config>& args) {
+  constexpr int invariant_parts = 32;
+  return args.batch_invariant && args.splits == automatic ? invariant_parts : args.splits;
+}
+
+/// The rows of the workspace.
+template <class Config>
+constexpr std::int64_t partial_rows(const decode_args<Config>& args) {
+  const std::int64_t limit = own_parts_limit(args);
+  if (limit == 1 || args.tokens == 0) return 0;
+  // A request that is longer than a share has at most twice as many parts as it has whole shares.
+  return limit == 0 ? std::int64_t{2} * shares * tile_rows : limit * args.tokens * args.heads;
+}
+
+template <class Config>
+class schedule {
+ public:
+  explicit schedule(const decode_args<Config>& args) : args_(args), limit_(own_parts_limit(args)) {
+    std::int64_t work = 0;  // in tokens of one tile
+    for (int index = 0; index < args.batch; ++index) {
+      const request current = describe_request(args, index);
+      if (current.queries > 0) longest_ = std::max(longest_, current.tokens.length);
+      work =
+          std::min(work + (tiles_of(current) * (std::int64_t{current.tokens.length} + piece_cost)), max_work);
+    }
+    useful_threads_ = (work / thread_cost) + 1;
+    if (limit_ == 0) {
+      part_tokens_ = std::max(part_tokens_, ceil_div<std::int64_t>(work, shares));
+      if (work == max_work) part_tokens_ = max_length;
+    }
+  }
+
+  [[nodiscard]] bool cuts_any() const { return limit_ != 1 && longest_ > part_tokens_; }
+
+  /// Calls body(piece) once for each piece, on any of the threads.
+  template <class Body>
+  void for_each_piece(int threads, const Body& body) const {
+    // Every thread walks the whole batch, and stops at the pieces whose numbers it draws.
+    std::atomic<std::int64_t> next{0};
+    const auto walk = [&](std::int64_t /*thread*/) {
+      std::int64_t drawn = next++;
+      std::int64_t passed = 0;
+      std::int64_t used_partials = 0;
+      for (int index = 0; index < args_.batch; ++index) {
+        const request current = describe_request(args_, index);
+        const int parts = parts_of(current);
+        const std::int64_t pieces = std::int64_t{tiles_of(current)} * parts;
+        for (; drawn < passed + pieces; drawn = next++)
+          body(piece_of(current, drawn - passed, used_partials));
+        passed += pieces;
+        if (parts > 1) used_partials += std::int64_t{parts} * rows_of(current);
+      }
+    };
+    const auto count = static_cast<int>(std::min<std::int64_t>(thread_count(threads), useful_threads_));
+    parallel_for(count, walk, count);
+  }
+
+ private:
+  // In the time that a tile spends on one token.
+  static constexpr int piece_cost = 32;
+  static constexpr int thread_cost = 256;
+  static constexpr std::int64_t max_work = std::int64_t{1} << 62;  // only corrupt offsets come near it
+
+  [[nodiscard]] int rows_of(const request& current) const { return current.queries * args_.heads; }
+  [[nodiscard]] int tiles_of(const request& current) const { return ceil_div(rows_of(current), tile_rows); }
+
+  [[nodiscard]] int parts_of(const request& current) const {
+    const auto wanted = static_cast<int>(ceil_div<std::int64_t>(current.tokens.length, part_tokens_));
+    return std::max(limit_ == 0 ? wanted : std::min(wanted, limit_), 1);
+  }
+
+  /// Neighbouring numbers read the same tokens. A request's partials are [part, row].
+  [[nodiscard]] piece piece_of(const request& current, std::int64_t number,
+                               std::int64_t used_partials) const {
+    piece result{.request = current};
+    result.first_row = static_cast<int>(number % tiles_of(current)) * tile_rows;
+    result.rows = std::min(rows_of(current) - result.first_row, tile_rows);
+    result.part = static_cast<int>(number / tiles_of(current));
+    result.parts = parts_of(current);
+    const std::int64_t length = current.tokens.length;
+    result.begin = static_cast<int>(length * result.part / result.parts);
+    result.end = static_cast<int>(length * (result.part + 1) / result.parts);
+
+    // Corrupt offsets can give two requests the same query tokens, so a running count could pass the end of a
+    // workspace that is sized by the tokens.
+    const std::int64_t first =
+        limit_ == 0 ? used_partials : std::int64_t{current.first_query} * args_.heads * limit_;
+    result.partial_stride = rows_of(current);
+    result.first_partial = first + result.first_row;
+    result.second_partial = result.first_partial + result.partial_stride;
+    return result;
+  }
+
+  const decode_args<Config>& args_;
+  int limit_;
+  int longest_ = 0;
+  std::int64_t part_tokens_ = 256;  // a request has a part for every so many tokens, up to the limit
+  std::int64_t useful_threads_ = 1;
+};
+
+}  // namespace mla::detail::host

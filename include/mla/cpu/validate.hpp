@@ -1,0 +1,22 @@
+// Finds what is corrupt in the tables of a call on the CPU.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+#include "mla/device/table_rules.hpp"
+
+namespace mla::cpu {
+
+/// Applies the rules of `check`, except those for the workspace, and then reads the offsets, lengths and page
+/// ids that `decode` would read. Names the first request and entry at fault.
+template <class Config>
+status validate(const decode_args<Config>& args) {
+  const auto copy = [](void* host, const void* source, std::size_t bytes, void* /*context*/) {
+    std::memcpy(host, source, bytes);
+    return status{};
+  };
+  return detail::validate_tables(args, copy, nullptr);
+}
+
+}  // namespace mla::cpu

@@ -1,0 +1,22 @@
+// Finds what is corrupt in the tables of a call on a GPU.
+#pragma once
+
+#include <cstddef>
+
+#include "mla/device/decode.hpp"
+#include "mla/device/table_rules.hpp"
+
+namespace mla {
+
+/// Applies the rules of `check`, except those for the workspace, and then reads the offsets, lengths and page
+/// ids that `decode` would read. Names the first request and entry at fault. It waits for the stream, so it
+/// is for debugging and cannot be captured in a graph.
+template <class Config>
+status validate(const decode_args<Config>& args, stream queue = nullptr) {
+  const auto copy = [](void* host, const void* source, std::size_t bytes, void* context) {
+    return detail::arch::copy_to_host(host, source, bytes, static_cast<stream>(context));
+  };
+  return detail::validate_tables(args, copy, queue);
+}
+
+}  // namespace mla
