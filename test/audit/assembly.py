@@ -1,7 +1,7 @@
 """Reads the compiler's assembly, and finds the hot path of a kernel's main loop."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from .build import AuditError
@@ -56,6 +56,7 @@ class Kernel:
 class MainLoop:
     label: str
     hot: list[Instruction]  # one trip by the longest path with no rare block
+    light: list[Instruction]  # the same for a wave that skips what MFMAs it can
     rare_extra: int  # the most instructions that one rare block adds to a trip
     longest: int  # instructions of the longest trip, rare blocks allowed
     rivals: int  # other innermost loops with MFMAs; each has fewer instructions per MFMA
@@ -115,6 +116,25 @@ def _depth_first(blocks: list[Block]) -> tuple[list[int], set[tuple[int, int]]]:
     return order[::-1], back_edges
 
 
+def count(instructions: list[Instruction], kind: str) -> int:
+    return sum(instruction.kind == kind for instruction in instructions)
+
+
+def barriers(instructions: list[Instruction]) -> int:
+    return sum(instruction.opcode == "s_barrier" for instruction in instructions)
+
+
+Measure = Callable[[list[Instruction]], tuple[int, ...]]
+
+
+def _length(path: list[Instruction]) -> tuple[int, ...]:
+    return barriers(path), count(path, "mfma"), len(path)
+
+
+def _length_with_fewest_mfmas(path: list[Instruction]) -> tuple[int, ...]:
+    return barriers(path), -count(path, "mfma"), len(path)
+
+
 class _Loops:
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks
@@ -136,7 +156,7 @@ class _Loops:
                 pending += self.predecessors[block]
         return body
 
-    def longest_trip(self, header: int, allowed_rare: set[int]) -> list[Instruction]:
+    def longest_trip(self, header: int, allowed_rare: set[int], measure: Measure = _length) -> list[Instruction]:
         """Empty if every trip meets a rare block that is not allowed. An inner loop counts as one trip."""
         paths: dict[int, list[Instruction]] = {}
         for block in self.order:
@@ -144,12 +164,8 @@ class _Loops:
                 continue
             earlier = [paths[p] for p in self.predecessors[block] if p in paths]
             if earlier or block == header:
-                paths[block] = max(earlier, key=len, default=[]) + self.blocks[block].instructions
-        return max((paths[latch] for latch in self._latches(header) if latch in paths), key=len, default=[])
-
-
-def count(instructions: list[Instruction], kind: str) -> int:
-    return sum(instruction.kind == kind for instruction in instructions)
+                paths[block] = max(earlier, key=measure, default=[]) + self.blocks[block].instructions
+        return max((paths[latch] for latch in self._latches(header) if latch in paths), key=measure, default=[])
 
 
 def main_loop(blocks: list[Block]) -> MainLoop:
@@ -164,4 +180,6 @@ def main_loop(blocks: list[Block]) -> MainLoop:
     hot = trips[header]
     rare = {block for block in loops.bodies[header] if blocks[block].rare}
     extra = max((len(loops.longest_trip(header, {block})) - len(hot) for block in rare), default=0)
-    return MainLoop(blocks[header].label, hot, extra, len(loops.longest_trip(header, rare)), len(innermost) - 1)
+    light = loops.longest_trip(header, set(), _length_with_fewest_mfmas)
+    longest = len(loops.longest_trip(header, rare))
+    return MainLoop(blocks[header].label, hot, light, extra, longest, len(innermost) - 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import assembly, pipes
-from .assembly import Kernel, MainLoop
+from .assembly import Instruction, Kernel, MainLoop
 from .build import AuditError, run_probe
 from .chips import SIMDS, Chip
 from .configs import Config
@@ -26,11 +26,12 @@ class Figures:
     waves: int  # of a workgroup
     planned_workgroups: int  # per CU, as the launch assumes
     fitting_workgroups: int  # per CU, as registers and LDS allow
-    tokens_per_trip: float
+    tokens_per_trip: int
     instructions: dict[str, float]  # by kind, and "rare"
     pipe_clocks: dict[str, float]  # of one CU; "lds" includes the conflicts
     conflict_clocks: float
     replayed_clocks: float
+    instructions_if_rare: float  # if every trip took every rare block
     bytes_read: float
     bytes_in_flight: float  # per CU, at the lowest point
     relative_error: float
@@ -44,6 +45,24 @@ def _first_numbers(probe: Path, arguments: list[object]) -> dict[str, float]:
     return {name: lines[0][0] for name, lines in run_probe(probe, arguments).items()}
 
 
+def _tokens_per_trip(loop: MainLoop, waves: int, per_token: dict[str, float]) -> int:
+    """Every wave passes every barrier, so their count shows how far the compiler and the source unrolled."""
+    simulated = sum(passes for name, passes in per_token.items() if name.startswith("barrier@"))
+    tokens = assembly.barriers(loop.hot) * waves / simulated if simulated else 0.0
+    if tokens == 0 or not tokens.is_integer():
+        raise AuditError(f"the barriers of loop {loop.label} do not add up to those that the simulator ran")
+    return int(tokens)
+
+
+def _trip_of_each_wave(loop: MainLoop, waves: int, simulated_mfmas: float) -> list[list[Instruction]]:
+    """As many waves take the hot path, and the rest the light one, as gives the simulator's MFMAs."""
+    for busy in range(waves, 0, -1):
+        trips = [loop.hot] * busy + [loop.light] * (waves - busy)
+        if sum(assembly.count(trip, "mfma") for trip in trips) == simulated_mfmas:
+            return trips
+    raise AuditError(f"the MFMAs of loop {loop.label} do not add up to those that the simulator ran")
+
+
 def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
     # One piece at two lengths: the difference is the main loop's alone.
     options = [f"heads={config.rows}", "splits=1", "cus=1"]
@@ -53,11 +72,11 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
 
     loop = assembly.main_loop(kernel.blocks)
     waves = int(launch["threads"]) // 64
-    trips_per_token = per_token["mfma"] / assembly.count(loop.hot, "mfma")  # of all waves together
-    if trips_per_token == 0 or not (waves / trips_per_token).is_integer():
-        raise AuditError(f"the MFMAs of loop {loop.label} do not add up to those that the simulator ran")
+    tokens = _tokens_per_trip(loop, waves, per_token)
+    trip_of_wave = _trip_of_each_wave(loop, waves, per_token["mfma"] * tokens)
+    executed = [instruction for trip in trip_of_wave for instruction in trip]
 
-    instructions = {kind: assembly.count(loop.hot, kind) * trips_per_token for kind in assembly.KINDS}
+    instructions = {kind: assembly.count(executed, kind) / tokens for kind in assembly.KINDS}
     rare_entries = sum(entries for name, entries in short.items() if name.startswith("rare@"))
     instructions["rare"] = rare_entries / PIECE_TOKENS * loop.rare_extra
 
@@ -66,15 +85,15 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
     resident = max(min(fitting, int(launch["workgroups_per_cu"])), 1)
     simds = min(waves * resident, SIMDS)
 
-    mfma = sum(pipes.mfma_clocks(i) for i in loop.hot if i.kind == "mfma") * trips_per_token
-    valu = sum(pipes.valu_clocks(i) for i in loop.hot if i.kind == "valu") * trips_per_token
-    lds = sum(pipes.lds_clocks(i, chip) for i in loop.hot) * trips_per_token
+    mfma = sum(pipes.mfma_clocks(i) for i in executed if i.kind == "mfma") / tokens
+    valu = sum(pipes.valu_clocks(i) for i in executed if i.kind == "valu") / tokens
+    lds = sum(pipes.lds_clocks(i, chip) for i in executed) / tokens
     rare = instructions["rare"] * pipes.ISSUE_CLOCKS / simds  # charged to the vector pipe
     conflicts = per_token["lds_conflict_clocks"]
-    trip_clocks = pipes.replay(loop.hot, chip, waves, resident, 1 + conflicts / lds if lds else 1)
+    trip_clocks = pipes.replay(trip_of_wave, chip, resident, 1 + conflicts / lds if lds else 1)
 
     # Loads of page ids and lanes that are switched off carry no cache bytes.
-    loaded = sum(map(pipes.loaded_bytes, loop.hot)) * trips_per_token
+    loaded = sum(map(pipes.loaded_bytes, executed)) / tokens
     cache_share = min(per_token["distinct_bytes"] / loaded, 1) if loaded else 0
     return Figures(
         chip=chip,
@@ -87,12 +106,13 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
         waves=waves,
         planned_workgroups=int(launch["workgroups_per_cu"]),
         fitting_workgroups=fitting,
-        tokens_per_trip=waves / trips_per_token,
+        tokens_per_trip=tokens,
         instructions=instructions,
         pipe_clocks={"mfma": mfma / simds, "valu": valu / simds + rare, "lds": lds + conflicts},
         conflict_clocks=conflicts,
-        replayed_clocks=trip_clocks * trips_per_token / (waves * resident) + rare,
+        replayed_clocks=trip_clocks / (tokens * resident) + rare,
+        instructions_if_rare=(len(executed) + (loop.longest - len(loop.hot)) * waves) / tokens,
         bytes_read=per_token["bytes_read"],
-        bytes_in_flight=pipes.least_bytes_in_flight(loop.hot) * cache_share * waves * resident,
+        bytes_in_flight=sum(map(pipes.least_bytes_in_flight, trip_of_wave)) * cache_share * resident,
         relative_error=max(short["relative_error"], long["relative_error"]),
     )

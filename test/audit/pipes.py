@@ -98,14 +98,15 @@ class _ComputeUnit:
         return max(now, self.valu[simd]) if instruction.kind == "valu" else now
 
 
-def replay(trip: list[Instruction], chip: Chip, waves: int, workgroups: int, conflict_factor: float) -> float:
+def replay(trip_of_wave: list[list[Instruction]], chip: Chip, workgroups: int, conflict_factor: float) -> float:
     """The clocks in which each of a CU's waves makes one trip, if memory is never late.
 
     Waves issue in order, share their SIMD's matrix and vector pipes and the CU's LDS, and stop at LDS waits
     and barriers. The wait states that dependent instructions need are already in the code, as s_nop.
     """
     trips = 4
-    program = trip * trips
+    waves = len(trip_of_wave)
+    programs = [trip * trips for trip in trip_of_wave] * workgroups
     unit = _ComputeUnit(chip, conflict_factor)
     lds_results: list[list[float]] = [[] for _ in range(waves * workgroups)]
     at_barrier: list[list[int]] = [[] for _ in range(workgroups)]
@@ -113,9 +114,9 @@ def replay(trip: list[Instruction], chip: Chip, waves: int, workgroups: int, con
     now = 0.0
     while ready:
         now, wave, position = heapq.heappop(ready)
-        if position == len(program):
+        if position == len(programs[wave]):
             continue
-        instruction = program[position]
+        instruction = programs[wave][position]
         if (start := unit.earliest(instruction, now, wave % SIMDS)) > now:
             heapq.heappush(ready, (start, wave, position))
         elif instruction.opcode != "s_barrier":

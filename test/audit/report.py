@@ -65,10 +65,10 @@ def instructions(audited: list[Figures]) -> str:
         [
             [
                 f.config.name,
-                int(f.tokens_per_trip),
+                f.tokens_per_trip,
                 *f.instructions.values(),
                 sum(f.instructions.values()),
-                f.loop.longest * f.waves / f.tokens_per_trip,
+                f.instructions_if_rare,
             ]
             for f in audited
         ],

@@ -36,6 +36,7 @@ void print_counters() {
   std::cout << "mfma " << counted.mfma << "\nlds_clocks " << counted.lds_clocks << "\nlds_conflict_clocks "
             << counted.lds_conflict_clocks << "\nbytes_read " << counted.watched_bytes << "\ndistinct_bytes "
             << counted.distinct_bytes << '\n';
+  for (const auto& [site, count] : counted.barriers) std::cout << "barrier@" << site << ' ' << count << '\n';
   for (const auto& [site, count] : counted.rare_paths) std::cout << "rare@" << site << ' ' << count << '\n';
 }
 
