@@ -109,7 +109,7 @@ def replay(trip_of_wave: list[list[Instruction]], chip: Chip, workgroups: int, c
     programs = [trip * trips for trip in trip_of_wave] * workgroups
     unit = _ComputeUnit(chip, conflict_factor)
     lds_results: list[list[float]] = [[] for _ in range(waves * workgroups)]
-    at_barrier: list[list[int]] = [[] for _ in range(workgroups)]
+    at_barrier: list[list[tuple[int, int]]] = [[] for _ in range(workgroups)]
     ready = [(0.0, wave, 0) for wave in range(waves * workgroups)]  # time, wave, position
     now = 0.0
     while ready:
@@ -123,8 +123,8 @@ def replay(trip_of_wave: list[list[Instruction]], chip: Chip, workgroups: int, c
             heapq.heappush(ready, (unit.issue(instruction, now, wave % SIMDS, lds_results[wave]), wave, position + 1))
         else:
             waiting = at_barrier[wave // waves]
-            waiting.append(wave)
+            waiting.append((wave, position + 1))
             if len(waiting) == waves:
                 while waiting:
-                    heapq.heappush(ready, (now + ISSUE_CLOCKS, waiting.pop(), position + 1))
+                    heapq.heappush(ready, (now + ISSUE_CLOCKS, *waiting.pop()))
     return max(now, unit.lds, *unit.mfma) / trips
