@@ -1,0 +1,233 @@
+// Hard values and every code of the small types: points 2 and 9 of the contract.
+#include <algorithm>
+#include <cmath>
+
+#include "suite/suite.hpp"
+
+namespace mla::test {
+namespace {
+
+using detail::oracle::number;
+using detail::oracle::value_of;
+
+bool is_fp8(format type) { return type == format::fp8_e4m3fn || type == format::fp8_e4m3fnuz; }
+number fp8_number(format type) { return type == format::fp8_e4m3fnuz ? number::e4m3fnuz : number::e4m3fn; }
+
+MLA_SUITE(NormalData, true);
+MLA_SUITE(HardData, !c.fast);
+MLA_SUITE(Fp8Cache, is_fp8(c.cache) || c.cache == format::ds_v32);
+MLA_SUITE(Fp8Query, is_fp8(c.query));
+MLA_SUITE(Mxfp4Cache, c.cache == format::mxfp4);
+
+TEST_P(NormalData, LongRequestsAtBothUsualScales) {
+  for (const float sm_scale : {0.1352F, 1 / 24.0F}) {
+    for (const int splits : {automatic, 1}) {
+      problem usual =
+          make(with_scales({.lengths = {sized(400, 2000, 20000)}, .splits = splits, .sm_scale = sm_scale}));
+      EXPECT_TRUE(usual.decodes_right()) << "sm_scale " << sm_scale << ", " << splits << " splits";
+    }
+  }
+}
+
+TEST_P(NormalData, ScalesOnEveryFormat) {
+  EXPECT_TRUE(make({.lengths = {150, 20}, .q_scale = 0.37F, .cache_scale = 0.21F}).decodes_right());
+}
+
+TEST_P(NormalData, NegativeAndZeroScales) {
+  EXPECT_TRUE(make({.lengths = {150, 20}, .each_queries = 2, .sm_scale = -0.1F}).decodes_right());
+  EXPECT_TRUE(make({.lengths = {150, 20}, .each_queries = 2, .sm_scale = 0}).decodes_right());
+}
+
+TEST_P(HardData, OutlierChannels) {
+  const auto inflate = [](std::span<float> values) {
+    for (std::size_t i = 7; i < values.size(); i += 97) values[i] *= 40;
+  };
+  EXPECT_TRUE(make({.lengths = {sized(150, 700, 5000), 30},
+                    .sm_scale = 0.01F,
+                    .edit_query = [=](int, int, int, std::span<float> values) { inflate(values); },
+                    .edit_row = [=](int, int, std::span<float> values) { inflate(values); }})
+                  .decodes_right());
+}
+
+TEST_P(HardData, QueryValuesOfVeryDifferentSizes) {
+  // The large values meet zeros, so the logits come from values 2^-12 times as large as q's largest.
+  const auto edit_query = [](int, int, int, std::span<float> values) {
+    for (float& value : values) value /= 32;
+    values[3] = 128;
+  };
+  const auto edit_row = [](int, int, std::span<float> values) { values[3] = 0; };
+  EXPECT_TRUE(make({.lengths = {150}, .sm_scale = 4, .edit_query = edit_query, .edit_row = edit_row})
+                  .decodes_right());
+}
+
+TEST_P(HardData, LogitsInTheThousands) {
+  EXPECT_TRUE(
+      make({.lengths = {sized(150, 700, 5000), 30}, .sm_scale = 60, .logit_cap = 3000}).decodes_right());
+}
+
+TEST_P(HardData, AllLogitsFarFromZero) {
+  for (const float shift : {-4000.0F, 4000.0F}) {
+    spec shifted{.lengths = {sized(150, 700, 5000), 3}, .sm_scale = 0.125F, .logit_cap = 1e5F};
+    shifted.edit_query = [=](int, int, int, std::span<float> values) { values.back() = shift / 24; };
+    shifted.edit_row = [](int, int, std::span<float> values) { values.back() = 192; };
+    EXPECT_TRUE(make(shifted).decodes_right()) << shift;
+  }
+}
+
+TEST_P(HardData, RisingAndFallingLogits) {
+  const int length = sized(300, 700, 3000);
+  for (const float step : {0.002F, 0.05F, 1.0F, -0.05F}) {
+    // The logit is the token's index times the step, in digits that every format holds.
+    spec sloped{.lengths = {length}, .splits = 1, .sm_scale = step, .logit_cap = 1e4F};
+    sloped.edit_query = [](int, int, int, std::span<float> values) {
+      std::ranges::fill(values, 0.0F);
+      for (int digit = 0; digit < 6; ++digit)
+        values[values.size() - 1 - digit] = std::ldexp(1.0F, (2 * digit) - 4);
+    };
+    sloped.edit_row = [](int, int token, std::span<float> values) {
+      for (int digit = 0; digit < 6; ++digit)
+        values[values.size() - 1 - digit] = static_cast<float>((token >> (2 * digit)) % 4);
+    };
+    sloped.sm_scale *= 16;
+    EXPECT_TRUE(make(sloped).decodes_right()) << "step " << step;
+  }
+}
+
+TEST_P(HardData, OneDominantTokenAndALongFaintTail) {
+  const int length = sized(260, 1100, 16000);
+  for (const float gap : sized<std::vector<float>>({7, 18}, {7, 12, 18}, {3, 7, 9, 12, 15, 18, 22})) {
+    for (const int dominant : {0, length - 1}) {
+      // The output is the tail's alone.
+      spec faint = crafted(
+          {.lengths = {length}, .splits = 1},
+          [=](int, int token) { return token == dominant ? 0.0F : 96.0F; },
+          [=](int, int token) { return token == dominant ? 0.0F : -1.0F; });
+      faint.sm_scale = gap;
+      EXPECT_TRUE(make(faint).decodes_right()) << "gap " << gap << ", dominant token " << dominant;
+    }
+  }
+}
+
+TEST_P(HardData, ConstantRows) {
+  // Every rounding error has the same sign, so none cancels.
+  const auto edit_row = [](int, int, std::span<float> values) { std::ranges::fill(values, 1.5F); };
+  for (const int splits : {automatic, 1}) {
+    EXPECT_TRUE(
+        make({.lengths = {sized(300, 1500, 30000)}, .splits = splits, .edit_row = edit_row}).decodes_right());
+  }
+}
+
+TEST_P(HardData, RowsOfVeryDifferentSizes) {
+  const auto edit_row = [](int, int token, std::span<float> values) {
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      values[i] = std::ldexp(values[i], (((token * 5) + static_cast<int>(i / 32)) % 11) - 6);
+    }
+  };
+  EXPECT_TRUE(make({.lengths = {150, 2}, .sm_scale = 0.02F, .edit_row = edit_row}).decodes_right());
+}
+
+/// Code number `index`, or 0 in place of a NaN.
+std::uint8_t finite_code(number type, int index) {
+  return std::isnan(value_of(type, index % 256)) ? 0 : static_cast<std::uint8_t>(index);
+}
+
+/// Head h of query token t reads one column, so that each code shows in an LSE of its own.
+void select_column(int column, std::span<float> values) {
+  std::ranges::fill(values, 0.0F);
+  values[column % values.size()] = 1;
+}
+
+TEST_P(Fp8Cache, EveryFiniteCodeAsAValue) {
+  const number type = fp8_number(config().cache);
+  problem codes = make(crafted({.lengths = range(0, 4)}, [](int, int) { return 448.0F; }));
+  codes.set_lengths({0, 1, 1, 1});
+  for (int request = 1; request < 4; ++request) {
+    for (int i = 0; i < config().latent; ++i)
+      codes.row(codes.args.latent, request, 0)[i] = finite_code(type, i + request);
+  }
+  ASSERT_TRUE(codes.decodes_right());
+  // One token has weight 1, and both output types hold every fp8 value.
+  for (int i = 0; i < config().latent; ++i) {
+    ASSERT_EQ(codes.out(1, 0, i), value_of(type, finite_code(type, i + 1))) << "code " << (i + 1) % 256;
+  }
+}
+
+TEST_P(Fp8Cache, EveryFiniteCodeAsAKey) {
+  // A request's row holds one code in every fourth column, and the scale makes its logit 1 or -1.
+  const number type = fp8_number(config().cache);
+  for (const int exponent : sized(std::vector{0, 1, 15}, range(0, 16), range(0, 16))) {
+    spec keys = crafted({.lengths = std::vector(16, 1), .heads = 4}, [](int, int) { return 448.0F; });
+    keys.sm_scale = std::ldexp(1.0F, 8 - exponent);
+    keys.edit_query = [](int request, int, int head, std::span<float> values) {
+      select_column((request * 8) + (head % 8), values);
+    };
+    problem codes = make(keys);
+    for (int request = 0; request < 16; ++request) {
+      const std::uint8_t code = finite_code(type, (request / 8 * 128) + (exponent * 8) + (request % 8));
+      std::fill_n(codes.row(codes.args.latent, request, 0), 128, code);
+      if (config().cache != format::ds_v32 && config().rope > 0)
+        std::fill_n(codes.row(codes.args.rope, request, 0), config().rope, code);
+    }
+    ASSERT_TRUE(codes.decodes_right()) << "exponent " << exponent;
+    for (int request = 0; request < 16; ++request) {
+      const double logit = keys.sm_scale * value_of(type, *codes.row(codes.args.latent, request, 0));
+      EXPECT_NEAR(codes.lse(request, 0), logit, 2e-3) << "exponent " << exponent << ", request " << request;
+    }
+  }
+}
+
+TEST_P(Fp8Query, EveryFiniteCode) {
+  const number type = fp8_number(config().query);
+  for (const int exponent : sized(std::vector{0, 1, 15}, range(0, 16), range(0, 16))) {
+    spec keys = crafted({.lengths = std::vector(16, 1), .heads = 4}, [](int, int) { return 1.0F; });
+    keys.sm_scale = std::ldexp(1.0F, 8 - exponent);
+    problem codes = make(keys);
+    const auto code_of = [&](int request) {
+      return finite_code(type, (request / 8 * 128) + (exponent * 8) + (request % 8));
+    };
+    for (int request = 0; request < 16; ++request)
+      codes.args.q_latent.row(request, 0)[request * 7] = code_of(request);
+    ASSERT_TRUE(codes.decodes_right()) << "exponent " << exponent;
+    for (int request = 0; request < 16; ++request) {
+      EXPECT_NEAR(codes.lse(request, 0), keys.sm_scale * value_of(type, code_of(request)), 2e-3)
+          << "code " << int{code_of(request)};
+    }
+  }
+}
+
+TEST_P(Mxfp4Cache, EveryPairOfCodesAsValuesAndKeys) {
+  const int bytes = config().latent / 2;
+  spec pairs{.lengths = std::vector(4, 1), .sm_scale = 1, .logit_cap = 1e4F};
+  pairs.edit_query = [](int request, int, int head, std::span<float> values) {
+    select_column(static_cast<int>(values.size()) - 1 - (request * 67) - head, values);
+  };
+  problem codes = make(pairs);
+  for (int request = 0; request < 4; ++request) {
+    for (int i = 0; i < bytes; ++i)
+      codes.row(codes.args.latent, request, 0)[i] = static_cast<std::uint8_t>(i + (request * 65));
+    std::fill_n(codes.row(codes.args.block_scales, request, 0), config().width() / 32, 127);
+  }
+  ASSERT_TRUE(codes.decodes_right());
+  for (int i = 0; i < bytes; ++i) {
+    ASSERT_EQ(codes.out(0, 0, 2 * i), value_of(number::e2m1, i % 16)) << "byte " << i;
+    ASSERT_EQ(codes.out(0, 0, (2 * i) + 1), value_of(number::e2m1, i / 16)) << "byte " << i;
+  }
+}
+
+TEST_P(Mxfp4Cache, EveryScaleThatTheOutputHolds) {
+  const int blocks = config().latent / 32;
+  const int largest = config().output == format::fp16 ? 127 + 15 : 254;
+  problem scaled =
+      make(crafted({.lengths = std::vector(256 / blocks, 1), .heads = 1}, [](int, int) { return 0.0F; }));
+  for (int code = 0; code < 256; ++code) {
+    const int request = code / blocks;
+    std::fill_n(scaled.row(scaled.args.latent, request, 0) + (std::ptrdiff_t{16} * (code % blocks)), 16,
+                0xB1);  // 0.5, -1.5
+    scaled.row(scaled.args.block_scales, request, 0)[code % blocks] =
+        static_cast<std::uint8_t>(std::min(code, largest));
+  }
+  EXPECT_TRUE(scaled.decodes_right());
+}
+
+}  // namespace
+}  // namespace mla::test

@@ -1,0 +1,205 @@
+// What a call does besides computing: launches, graphs, streams, the workspace and repeatability. These are
+// points 7, 8 and 10 of the contract.
+#include <algorithm>
+#include <deque>
+
+#include "suite/suite.hpp"
+
+namespace mla::test {
+namespace {
+
+using ints = std::vector<int>;
+
+MLA_SUITE(Calls, true);
+MLA_SUITE(OneSplit, c.splits == dynamic || c.splits == 1);
+MLA_SUITE(AutomaticSplits, c.splits == dynamic || c.splits == automatic);
+MLA_SUITE(FixedSplits, c.splits == dynamic);
+MLA_SUITE(Launches, machine().gpu);
+
+ints cut_lengths() { return {sized(600, 900, 6000), 33, 0, sized(70, 300, 900)}; }
+
+backend::graph capture(const problem& call, entry which = entry::decode) {
+  return {call.stream(), [&call, which] { EXPECT_TRUE(call.enqueue(which)); }};
+}
+
+TEST_P(Launches, AtMostTwoAndOneWithOneSplit) {
+  for (const int splits : {automatic, 1, 8}) {
+    const problem call =
+        make({.lengths = {70, 3}, .padding = 1, .splits = splits, .q_scale = 1, .sinks = {0}});
+    const int reduces = call.args.splits == 1 ? 0 : 1;
+    EXPECT_EQ(capture(call).launches(), 1 + reduces);
+    EXPECT_EQ(capture(call, entry::decode_partials).launches(), 1);
+    EXPECT_EQ(capture(call, entry::reduce).launches(), reduces);
+    EXPECT_EQ(capture(call, entry::check).launches(), 0);
+  }
+}
+
+TEST_P(Calls, CheckAndCaptureWriteNothing) {
+  problem call = make({.lengths = {70, 3}});
+  call.upload();
+  EXPECT_TRUE(call.enqueue(entry::check));
+  EXPECT_TRUE(call.enqueue(entry::validate));
+  const backend::graph unused = capture(call);
+  EXPECT_TRUE(call.is_untouched());
+}
+
+TEST_P(Calls, InputsAreNotWritten) {
+  problem call = make({.lengths = cut_lengths(), .padding = 1});
+  ASSERT_TRUE(call.run());
+  for (std::deque<buffer>* group : {&call.values(), &call.tables()}) {
+    for (buffer& input : *group) {
+      const std::vector<std::uint8_t> before(input.host().begin(), input.host().end());
+      input.download();
+      EXPECT_TRUE(input.guards_intact() && std::ranges::equal(before, input.host()));
+    }
+  }
+}
+
+TEST_P(Calls, DecodeAndReduceAloneGiveTheSameBits) {
+  for (const int splits : {automatic, 3}) {
+    problem call = make({.lengths = cut_lengths(), .padding = 1, .splits = splits, .sinks = {3}});
+    ASSERT_TRUE(call.decodes_right());
+    const std::vector<std::uint8_t> whole = call.bits();
+    call.upload();
+    ASSERT_TRUE(call.enqueue(entry::decode_partials));
+    call.stream().synchronize();
+    ASSERT_TRUE(call.enqueue(entry::reduce));
+    ASSERT_TRUE(call.download());
+    EXPECT_TRUE(same_bits(call.bits(), whole)) << splits << " splits";
+  }
+}
+
+TEST_P(Calls, SameBitsEveryRunAndWithAnyNumberOfThreads) {
+  problem call = make({.lengths = cut_lengths(), .queries = {1, 3, 1, 2}});
+  ASSERT_TRUE(call.decodes_right());
+  const std::vector<std::uint8_t> first = call.bits();
+  for (const int threads : sized(ints{1}, ints{1, 3, 7}, range(1, 21))) {
+    call.use_stream(backend::stream(threads));
+    ASSERT_TRUE(call.run());
+    ASSERT_TRUE(same_bits(call.bits(), first)) << threads;
+  }
+}
+
+TEST_P(Calls, ReorderingPagesChangesNoBit) {
+  problem one = make({.lengths = cut_lengths(), .page_seed = 2});
+  problem other = make({.lengths = cut_lengths(), .page_seed = 3});
+  ASSERT_TRUE(one.decodes_right());
+  ASSERT_TRUE(other.run());
+  EXPECT_TRUE(same_bits(one.bits(), other.bits()));
+}
+
+TEST_P(Calls, GraphFollowsLengthsAndTablesThatChangeInPlace) {
+  const int longest = sized(500, 900, 9000);
+  problem call = make({.lengths = {longest, longest, 70}});
+  call.set_lengths({1, 1, 1});
+  call.upload();
+  const backend::graph graph = capture(call);
+  for (const ints& lengths : {ints{longest, 0, 70}, ints{1, 2, 3}, ints{longest / 2, longest / 2, 33}}) {
+    call.set_lengths(lengths);
+    call.upload_tables();
+    graph.replay();
+    ASSERT_TRUE(call.download());
+    EXPECT_TRUE(call.is_right()) << "first length " << lengths[0];
+  }
+}
+
+TEST_P(Calls, BackToBackCallsShareOneWorkspace) {
+  std::deque<problem> calls;
+  for (const int index : range(0, sized(2, 3, 8))) {
+    ints lengths = cut_lengths();
+    std::rotate(lengths.begin(), lengths.begin() + (index % 4), lengths.end());
+    problem& call = calls.emplace_back(config(), spec{.lengths = lengths, .seed = 10U + index});
+    call.args.workspace = calls.front().args.workspace;
+    call.use_stream(calls.front().stream());
+    call.upload();
+  }
+  const backend::graph all(calls.front().stream(), [&] {
+    for (const problem& call : calls) EXPECT_TRUE(call.enqueue());
+  });
+  all.replay();
+  for (problem& call : calls) {
+    ASSERT_TRUE(call.download());
+    EXPECT_TRUE(call.is_right());
+  }
+}
+
+/// Zeros the inputs on the device, and enqueues a kernel that restores them, then the decode.
+testing::AssertionResult decodes_right_after_writer(problem& call, bool tables_too) {
+  call.upload();
+  std::vector<device_memory> staged;
+  std::vector<backend::transfer> transfers;
+  const auto stage = [&](buffer& input) {
+    void* copy = staged.emplace_back(allocate(input.size() + 1)).get();
+    backend::copy(copy, input.host().data(), input.size());
+    backend::fill(input.device(), 0, input.size());
+    transfers.push_back({input.device(), copy, input.size()});
+  };
+  // The cache is by far the largest, and comes first, so that all else is written late.
+  std::for_each(call.values().rbegin(), call.values().rend(), stage);
+  if (tables_too) std::ranges::for_each(call.tables(), stage);
+
+  const backend::graph both(call.stream(), [&] {
+    backend::copy_slowly(transfers, call.stream());
+    EXPECT_TRUE(call.enqueue());
+  });
+  both.replay();
+  const testing::AssertionResult downloaded = call.download();
+  return downloaded ? call.is_right() : downloaded;
+}
+
+TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
+  problem call = make({.lengths = {sized(150, 150, 1500), 33},
+                       .queries = {1, 2},
+                       .padding = 1,
+                       .q_scale = 0.5F,
+                       .cache_scale = 0.25F,
+                       .sinks = {5}});
+  EXPECT_TRUE(decodes_right_after_writer(call, true));
+  EXPECT_TRUE(decodes_right_after_writer(call, false));
+}
+
+TEST_P(Calls, TheKernelAfterItSeesItsResult) {
+  problem call = make({.lengths = cut_lengths()});
+  ASSERT_TRUE(call.decodes_right());
+  const std::span<const float> expected(call.args.lse,
+                                        static_cast<std::size_t>(call.args.tokens) * call.args.heads);
+  const std::vector<float> right(expected.begin(), expected.end());
+  buffer copy(expected.size_bytes(), 0);
+  copy.upload();
+  call.upload();
+  ASSERT_TRUE(call.enqueue());
+  backend::copy_slowly({{copy.device(), call.on_device().lse, copy.size()}}, call.stream());
+  copy.download();
+  EXPECT_TRUE(std::ranges::equal(copy.host<float>(), right));
+}
+
+TEST_P(OneSplit, NeedsNoWorkspace) {
+  problem call = make({.lengths = cut_lengths(), .splits = 1});
+  EXPECT_EQ(call.args.workspace_bytes, 0U);
+  EXPECT_EQ(call.args.workspace, nullptr);
+  EXPECT_TRUE(call.decodes_right());
+}
+
+std::size_t workspace_for(const config& kind, int batch, int splits) {
+  arguments sizes;  // and no pointer
+  sizes.batch = sizes.tokens = batch;
+  sizes.heads = kind.heads == dynamic ? 16 : kind.heads;
+  sizes.splits = splits;
+  std::size_t bytes = 0;
+  EXPECT_TRUE(kind.workspace_size(sizes, bytes).ok());
+  return bytes / (sizeof(float) * (kind.latent + 1));
+}
+
+TEST_P(AutomaticSplits, WorkspaceDoesNotGrowWithTheBatch) {
+  EXPECT_GT(workspace_for(config(), 1, automatic), 0U);
+  EXPECT_LE(workspace_for(config(), 1 << 20, automatic), workspace_for(config(), 1, automatic));
+}
+
+TEST_P(FixedSplits, WorkspaceHoldsOnePartialPerSplitAndRow) {
+  const std::size_t heads = config().heads == dynamic ? 16 : config().heads;
+  EXPECT_EQ(workspace_for(config(), 10, 7), heads * 10 * 7);
+  EXPECT_EQ(workspace_for(config(), 1 << 20, 1024), heads << 30U);
+}
+
+}  // namespace
+}  // namespace mla::test

@@ -1,0 +1,131 @@
+// Sizes and crowding far beyond the usual. These need about 40 GiB of device memory and minutes, so they run
+// only if MLA_TEST_LOAD=1.
+#include <atomic>
+#include <cmath>
+#include <deque>
+#include <thread>
+
+#include "suite/suite.hpp"
+#include "support/values.hpp"
+
+namespace mla::test {
+namespace {
+
+using ints = std::vector<int>;
+
+MLA_SUITE(Load, environment_number("MLA_TEST_LOAD") == 1U);
+
+TEST_P(Load, PoolOver32GiB) {
+  problem far = make({.lengths = ints(34, 1)});
+  const std::int64_t page_bytes = far.args.latent.outer_stride * far.args.latent.element_bytes;
+  ints ids;
+  for (const int gib : range(0, 34)) ids.push_back(static_cast<int>((std::int64_t{gib} << 30) / page_bytes));
+  ASSERT_TRUE(run_in_large_pool(far, ids));
+  EXPECT_TRUE(far.is_right());
+}
+
+TEST_P(Load, OneRequestOfFourMillionTokens) {
+  constexpr int length = 1 << 22;
+  // Half of the tokens have V = 2, and the last one weighs as much as all the others.
+  spec huge = crafted(
+      {.lengths = {length + 1}}, [](int, int token) { return token == length ? 4.0F : token % 2 * 2.0F; },
+      [](int, int token) { return token == length ? 1.0F : 0.0F; });
+  huge.sm_scale = config().fast ? 0 : std::log(static_cast<float>(length));
+  problem decoded = make(huge);
+  ASSERT_TRUE(decoded.run());
+  EXPECT_TRUE(config().fast ? has_result(decoded, 0, 1, std::log(length))
+                            : has_result(decoded, 0, 2.5, std::log(2 * length)));
+}
+
+TEST_P(Load, BatchOf65536) {
+  ints lengths = random_lengths(65536, 0, 8);
+  if (!config().sparse()) lengths[40000] = 50000;
+  EXPECT_TRUE(make({.lengths = lengths, .heads = 4, .page_size = 4}).decodes_right());
+}
+
+TEST_P(Load, HundredThousandReplaysWithChangingLengths) {
+  // The graph steps through four sets of tables, each written by a kernel, and keeps each step's LSE.
+  constexpr int steps = 4;
+  problem call = make({.lengths = ints(8, 1500)});
+  const std::size_t lse_bytes = sizeof(float) * call.args.tokens * call.args.heads;
+  std::vector<std::uint8_t> expected(steps * lse_bytes);
+  buffer kept(expected.size(), 0);
+  std::vector<device_memory> staged;
+  std::vector<std::vector<backend::transfer>> writes(steps);
+  generator random(1);
+  for (int step = 0; step < steps; ++step) {
+    ints lengths(8);
+    for (int& length : lengths) length = random.between(0, step % 2 == 0 ? 1500 : 100);
+    call.set_lengths(lengths);
+    ASSERT_TRUE(call.decodes_right());
+    backend::copy(&expected[step * lse_bytes], call.args.lse, lse_bytes);
+    for (buffer& table : call.tables()) {
+      void* copy = staged.emplace_back(allocate(table.size())).get();
+      backend::copy(copy, table.host().data(), table.size());
+      writes[step].push_back({table.device(), copy, table.size()});
+    }
+  }
+  const backend::graph graph(call.stream(), [&] {
+    for (int step = 0; step < steps; ++step) {
+      backend::copy_slowly(writes[step], call.stream(), 32);
+      EXPECT_TRUE(call.enqueue());
+      backend::copy_slowly({{kept.device() + (step * lse_bytes), call.on_device().lse, lse_bytes}},
+                           call.stream());
+    }
+  });
+  for (int replay = 0; replay < sized(2, 20, 100000 / steps); ++replay) {
+    graph.replay();
+    if (replay % 8 != 1) continue;
+    kept.download();
+    ASSERT_TRUE(std::ranges::equal(kept.host(), expected)) << "replay " << replay;
+  }
+  ASSERT_TRUE(call.download());
+  EXPECT_TRUE(call.is_right());
+}
+
+TEST_P(Load, TwoThreadsOnTwoStreams) {
+  std::deque<problem> calls;
+  std::vector<std::vector<std::uint8_t>> alone;
+  for (const int batch : {3, 40}) {
+    ASSERT_TRUE(
+        calls.emplace_back(config(), spec{.lengths = random_lengths(batch, 1, 3000)}).decodes_right());
+    alone.push_back(calls.back().bits());
+    calls.back().upload();
+  }
+  {
+    std::vector<std::jthread> threads;
+    for (const problem& call : calls) {
+      threads.emplace_back([&call] {
+        for (int round = 0; round < sized(2, 4, 2000); ++round) ASSERT_TRUE(call.enqueue());
+      });
+    }
+  }
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    ASSERT_TRUE(calls[i].download());
+    EXPECT_TRUE(same_bits(calls[i].bits(), alone[i]));
+  }
+}
+
+TEST_P(Load, WhileAnotherKernelHoldsTheDevice) {
+  problem call = make({.lengths = {20000, 5, 700}});
+  ASSERT_TRUE(call.decodes_right());
+  const std::vector<std::uint8_t> alone = call.bits();
+
+  const std::size_t bytes = std::size_t{1} << sized(20U, 24U, 30U);
+  const device_memory from = allocate(bytes);
+  const device_memory to = allocate(bytes);
+  backend::fill(from.get(), 0, bytes);
+  const backend::stream other;
+  // Eight workgroups fill a compute unit's threads: first half of them are taken, then all.
+  for (const int per_unit : {4, 8}) {
+    call.upload();
+    backend::copy_slowly(std::vector<backend::transfer>(16, {to.get(), from.get(), bytes}), other,
+                         per_unit * machine().compute_units);
+    for (int round = 0; round < sized(1, 2, 200); ++round) ASSERT_TRUE(call.enqueue());
+    ASSERT_TRUE(call.download());
+    EXPECT_TRUE(same_bits(call.bits(), alone));
+  }
+}
+
+}  // namespace
+}  // namespace mla::test

@@ -1,0 +1,115 @@
+// Batches that take each way through the scheduler and the merge.
+#include <algorithm>
+
+#include "suite/suite.hpp"
+
+namespace mla::test {
+namespace {
+
+using ints = std::vector<int>;
+
+MLA_SUITE(Schedule, true);
+MLA_SUITE(Splits, c.splits == dynamic);
+// Under top_k every request costs k tokens, so one long request makes them all long.
+MLA_SUITE(Skewed, !c.sparse());
+
+/// The reference is slow, so this judges at most `count` requests, spread over the batch.
+testing::AssertionResult sample_is_right(problem decoded, int batch, int count) {
+  const testing::AssertionResult ran = decoded.run();
+  ints sample = range(0, batch - 1, std::max(batch / count, 1) | 1);
+  sample.push_back(batch - 1);
+  return ran ? decoded.is_right(sample) : ran;
+}
+
+TEST_P(Schedule, EqualLengthsAtBatchesAroundTheDevice) {
+  const int units = machine().compute_units;
+  const ints batches =
+      sized(ints{2, units + 1}, ints{2, 5},
+            ints{2, 3, 7, units / 3, units / 2, units - 1, units, units + 1, 2 * units, (2 * units) + 1});
+  for (const int batch : batches) {
+    const int length = sized(batch == 2 ? 300 : 70, 600, batch < 8 ? 4100 : 300);
+    EXPECT_TRUE(make({.lengths = ints(batch, length)}).decodes_right()) << "batch " << batch;
+  }
+}
+
+TEST_P(Schedule, RaggedBatch) {
+  const int batch = sized(7, 20, 150);
+  EXPECT_TRUE(make({.lengths = random_lengths(batch, 0, sized(300, 600, 1500))}).decodes_right());
+}
+
+TEST_P(Schedule, MoreRequestsThanAWorkgroupHasThreads) {
+  // Most requests have no query token, which costs nothing but leaves the scheduler as much to search.
+  const int batch = 1100;
+  const int spacing = sized(90, 10, 1);
+  ints lengths = random_lengths(batch, 0, sized(20, 20, 100));
+  ints queries(batch, 0);
+  for (const int request : range(batch % spacing, batch, spacing)) queries[request] = 1;
+  lengths[batch - spacing] = sized(300, 300, 700);
+  EXPECT_TRUE(make({.lengths = lengths, .queries = queries, .page_size = 4}).decodes_right());
+}
+
+TEST_P(Schedule, OneRequestInManyParts) {
+  for (const int length : sized(ints{1500}, ints{4000}, ints{700, 1500, 3000, 7000, 40000})) {
+    EXPECT_TRUE(make({.lengths = {length}}).decodes_right()) << "length " << length;
+  }
+}
+
+TEST_P(Schedule, OneRequestTakesSeveralPasses) {
+  // The plan is made for the mean number of query tokens, which one request far exceeds.
+  const int batch = sized(6, 12, 40);
+  ints queries(batch, 1);
+  queries[2] = sized(9, 16, 40);
+  ints lengths = random_lengths(batch, 1, sized(20, 60, 300));
+  lengths[2] = sized(140, 300, 1200);
+  for (const int splits : {automatic, 3}) {
+    EXPECT_TRUE(make({.lengths = lengths, .queries = queries, .splits = splits}).decodes_right())
+        << splits << " splits";
+  }
+}
+
+TEST_P(Schedule, MoreRowsThanTheDeviceHasTiles) {
+  const int queries = sized(3, 5, 80);
+  EXPECT_TRUE(make({.lengths = {sized(9, 30, 100)}, .each_queries = queries, .heads = 256}).decodes_right());
+}
+
+TEST_P(Schedule, LongBatchAtFullLoad) {
+  const int batch = sized(3, 6, 64);
+  EXPECT_TRUE(
+      sample_is_right(make(with_scales({.lengths = ints(batch, sized(200, 1000, 4096))})), batch, 12));
+}
+
+TEST_P(Skewed, OneLongRequestAmongShortOnes) {
+  const int batch = sized(5, 20, 64);
+  for (const int place : {0, batch / 2, batch - 1}) {
+    ints lengths = random_lengths(batch, 0, sized(20, 60, 500));
+    lengths[place] = sized(700, 1500, 16000);
+    EXPECT_TRUE(make({.lengths = lengths}).decodes_right()) << "the long one is request " << place;
+  }
+}
+
+TEST_P(Skewed, LongRequestsWithoutQueryTokens) {
+  const int length = sized(600, 600, 5000);
+  EXPECT_TRUE(
+      make({.lengths = {length, length, length, 0, length}, .queries = {0, 2, 0, 1, 0}}).decodes_right());
+}
+
+TEST_P(Splits, AnyCount) {
+  for (const int splits : sized(ints{1, 2, 7, 1024}, ints{1, 2, 7, 1024},
+                                ints{1, 2, 3, 4, 5, 6, 7, 12, 13, 32, 44, 100, 1024})) {
+    problem cut = make({.lengths = {sized(500, 1800, 9000), 0, 70}, .heads = 5, .splits = splits});
+    EXPECT_TRUE(cut.decodes_right()) << splits << " splits";
+  }
+}
+
+TEST_P(Splits, MorePartsThanWorkgroups) {
+  EXPECT_TRUE(make({.lengths = {sized(1800, 9000, 70000)}, .heads = 2, .splits = 1024}).decodes_right());
+  const int batch = sized(5, 9, 100);
+  EXPECT_TRUE(make({.lengths = random_lengths(batch, 0, sized(200, 600, 900)),
+                    .each_queries = 2,
+                    .heads = 7,
+                    .splits = 5})
+                  .decodes_right());
+}
+
+}  // namespace
+}  // namespace mla::test

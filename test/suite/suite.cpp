@@ -1,0 +1,113 @@
+#include "suite/suite.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/values.hpp"
+
+namespace mla::test {
+
+void PrintTo(const config* value, std::ostream* stream) { *stream << value->name; }
+
+spec config_test::with_scales(spec description) {
+  const auto is_fp8 = [](format type) { return type == format::fp8_e4m3fn || type == format::fp8_e4m3fnuz; };
+  if (is_fp8(config().query)) description.q_scale = 0.0153F;
+  if (is_fp8(config().cache)) description.cache_scale = 0.0171F;
+  return description;
+}
+
+spec config_test::crafted(spec description, const token_function& value, const token_function& logit) {
+  description.sm_scale = 1;
+  description.logit_cap = 1e4F;
+  description.edit_query = [flat = !logit](int, int, int, std::span<float> values) {
+    std::ranges::fill(values, 0.0F);
+    values.back() = flat ? 0 : 1;
+  };
+  description.edit_row = [=](int request, int token, std::span<float> values) {
+    std::ranges::fill(values, 0.0F);
+    std::ranges::fill(values.first(128), value(request, token));
+    values.back() = logit ? logit(request, token) : 0;
+  };
+  return description;
+}
+
+testing::AssertionResult has_result(const problem& decoded, int token, double value, double lse) {
+  const bool fast = decoded.config().fast;
+  for (int head = 0; head < decoded.args.heads; ++head) {
+    const double got_lse = decoded.lse(token, head);
+    const bool lse_right = got_lse == lse || std::abs(got_lse - lse) <= (fast ? 0.1 : 1e-3);
+    if (!lse_right) {
+      return testing::AssertionFailure()
+             << "token " << token << ", head " << head << ": lse is " << got_lse << ", not " << lse;
+    }
+    for (int column = 0; column < 128; ++column) {
+      const double got = decoded.out(token, head, column);
+      if (std::abs(got - value) <= (fast ? 6e-2 : 0x1p-7) * std::abs(value)) continue;
+      return testing::AssertionFailure() << "token " << token << ", head " << head << ": out[" << column
+                                         << "] is " << got << ", not " << value;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids) {
+  const std::vector<std::int32_t> entries(small.entries.begin(), small.entries.end());
+  std::vector<std::size_t> places;
+  for (int request = 0; request < std::ssize(ids); ++request) places.push_back(small.entry_index(request, 0));
+  for (std::size_t r = 0; r < ids.size(); ++r) {
+    small.entries[places[r]] = small.config().sparse() ? ids[r] * small.args.page_size : ids[r];
+  }
+  small.upload();
+  std::ranges::copy(entries, small.entries.begin());
+
+  arguments args = small.on_device();
+  args.pages = std::ranges::max(ids) + 1;
+  std::vector<device_memory> pools;
+  const auto move = [&](const plane& host, std::initializer_list<plane*> parts) {
+    const std::int64_t page_bytes = host.outer_stride * host.element_bytes;
+    auto* pool = static_cast<std::uint8_t*>(pools.emplace_back(allocate(args.pages * page_bytes)).get());
+    for (int request = 0; request < std::ssize(ids); ++request) {
+      backend::copy(pool + (ids[request] * page_bytes), small.row(host, request, 0), page_bytes);
+    }
+    const std::uint8_t* first = (*parts.begin())->row(0, 0);
+    for (plane* part : parts) {
+      if (part->data != nullptr) part->data = pool + (part->row(0, 0) - first);
+    }
+  };
+  if (small.config().cache == format::mxfp4) {
+    move(small.args.latent, {&args.latent, &args.rope});
+    move(small.args.block_scales, {&args.block_scales});
+  } else {
+    move(small.args.latent, {&args.latent, &args.rope, &args.block_scales});
+  }
+  const status result = small.config().call(entry::decode, args, small.stream());
+  return result.ok() ? small.download() : testing::AssertionFailure() << result.message();
+}
+
+testing::AssertionResult same_bits(const std::vector<std::uint8_t>& a, const std::vector<std::uint8_t>& b) {
+  if (a.empty()) return testing::AssertionFailure() << "there is nothing to compare";
+  if (a == b) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the results differ from byte "
+                                     << std::ranges::mismatch(a, b).in1 - a.begin();
+}
+
+std::vector<int> range(int from, int end, int step) {
+  std::vector<int> values;
+  for (int value = from; value < end; value += step) values.push_back(value);
+  return values;
+}
+
+std::vector<int> random_lengths(int count, int shortest, int longest) {
+  generator random(count);
+  std::vector<int> lengths(count);
+  for (int& length : lengths) length = random.between(shortest, longest);
+  return lengths;
+}
+
+std::vector<const config*> configs_where(bool (*applies)(const config&)) {
+  std::vector<const config*> chosen = configs();
+  std::erase_if(chosen, [&](const config* one) { return !applies(*one); });
+  return chosen;
+}
+
+}  // namespace mla::test

@@ -1,0 +1,94 @@
+// A config and its arguments as run-time values. instance.cpp, compiled once for each line of configs.cmake,
+// turns them back into types.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "mla/core/status.hpp"
+#include "mla/reference/call.hpp"
+#include "support/backend.hpp"
+
+namespace mla::test {
+
+enum class format { bf16, fp16, fp8_e4m3fn, fp8_e4m3fnuz, mxfp4, ds_v32 };
+enum class table { page_list, block_table, top_k };
+enum class entry { decode, decode_partials, reduce, check, validate };
+
+/// mla::tensor without its type. Strides count elements, as there.
+struct plane {
+  void* data = nullptr;
+  std::int64_t outer_stride = 0;
+  std::int64_t inner_stride = 0;
+  std::int64_t element_bytes = 1;
+
+  [[nodiscard]] std::uint8_t* row(std::int64_t outer, std::int64_t inner) const {
+    return static_cast<std::uint8_t*>(data) +
+           (((outer * outer_stride) + (inner * inner_stride)) * element_bytes);
+  }
+};
+
+/// decode_args of any config. Only the config's own kind of table is used.
+struct arguments {
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+  plane q_latent;
+  plane q_rope;
+  const float* q_scale = nullptr;
+  const std::int32_t* qo_indptr = nullptr;
+
+  plane latent;
+  plane rope;
+  plane block_scales;
+  int pages = 0;
+  int page_size = 0;
+  const float* cache_scale = nullptr;
+  mla::page_list page_list;
+  mla::block_table block_table;
+  mla::top_k top_k;
+  context_shard shard;
+
+  plane out;
+  float* lse = nullptr;
+  mla::lse_base lse_base = mla::lse_base::e;
+  float sm_scale = 0;
+  bool causal = true;
+  float logit_cap = 0;
+  const float* sinks = nullptr;
+  int splits = automatic;
+  bool batch_invariant = false;
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+};
+
+struct config {
+  const char* name;
+  format query;
+  format cache;
+  format output;
+  table paging;
+  int latent;
+  int rope;
+  int heads;  // these three may be mla::dynamic
+  int page_size;
+  int splits;
+  bool fast;
+  bool logit_cap;
+
+  status (*call)(entry which, const arguments& args, const backend::stream& queue);
+  status (*workspace_size)(const arguments& args, std::size_t& bytes);
+  detail::oracle::call (*for_reference)(const arguments& args);
+
+  [[nodiscard]] int width() const { return latent + rope; }
+  [[nodiscard]] bool sparse() const { return paging == table::top_k; }
+};
+
+/// Those that are linked into this program. Complete once main() has begun.
+inline std::vector<const config*>& configs() {
+  static std::vector<const config*> all;
+  return all;
+}
+
+}  // namespace mla::test

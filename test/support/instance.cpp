@@ -1,0 +1,130 @@
+// Instantiates the entry points of one config for the back end of this compiler, and registers them.
+// The TEST_ macros hold one line of configs.cmake.
+#include "mla/device/check.hpp"
+#include "support/config.hpp"
+
+#if MLA_GPU
+#include "mla/device/decode.hpp"
+#include "mla/device/validate.hpp"
+#else
+#include "mla/cpu/decode.hpp"
+#include "mla/cpu/validate.hpp"
+#endif
+
+#define TEST_QUOTE(name) #name
+#define TEST_STRING(name) TEST_QUOTE(name)
+
+namespace mla::test {
+
+// Outside the unnamed namespace, so that profilers and sanitizers show a kernel's config by name.
+struct TEST_NAME : default_config {
+  using query = mla::TEST_QUERY;
+  using cache = mla::TEST_CACHE;
+  using output = mla::TEST_OUTPUT;
+  using paging = mla::TEST_PAGING;
+  static constexpr int latent = TEST_LATENT;
+  static constexpr int rope = TEST_ROPE;
+  static constexpr int heads = TEST_HEADS;
+  static constexpr int page_size = TEST_PAGE_SIZE;
+  static constexpr int splits = TEST_SPLITS;
+  static constexpr mla::precision precision = mla::precision::TEST_PRECISION;
+  static constexpr bool logit_cap = TEST_LOGIT_CAP;
+  static constexpr tile gfx942_tile{.rows = TEST_ROWS};
+  static constexpr tile gfx950_tile{.rows = TEST_ROWS};
+  static constexpr tile sm_90a_tile{.rows = TEST_ROWS};
+};
+
+namespace {
+
+using this_config = TEST_NAME;
+
+template <class T>
+void assign(tensor<T>& to, const plane& from) {
+  to = {static_cast<T*>(from.data), from.outer_stride, from.inner_stride};
+}
+
+decode_args<this_config> typed(const arguments& from) {
+  decode_args<this_config> to;
+  to.batch = from.batch;
+  to.tokens = from.tokens;
+  to.heads = from.heads;
+  assign(to.q.latent, from.q_latent);
+  assign(to.q.rope, from.q_rope);
+  to.q.scale = from.q_scale;
+  to.qo_indptr = from.qo_indptr;
+  assign(to.cache.latent, from.latent);
+  assign(to.cache.rope, from.rope);
+  assign(to.cache.block_scales, from.block_scales);
+  to.cache.pages = from.pages;
+  to.cache.page_size = from.page_size;
+  to.cache.scale = from.cache_scale;
+  to.pages = from.TEST_PAGING;
+  to.shard = from.shard;
+  assign(to.out, from.out);
+  to.lse = from.lse;
+  to.lse_base = from.lse_base;
+  to.sm_scale = from.sm_scale;
+  to.causal = from.causal;
+  to.logit_cap = from.logit_cap;
+  to.sinks = from.sinks;
+  to.splits = from.splits;
+  to.batch_invariant = from.batch_invariant;
+  to.workspace = from.workspace;
+  to.workspace_bytes = from.workspace_bytes;
+  return to;
+}
+
+#if MLA_GPU
+namespace api = mla;
+mla::stream where(const backend::stream& queue) { return static_cast<mla::stream>(queue.handle()); }
+#else
+namespace api = mla::cpu;
+int where(const backend::stream& queue) { return queue.threads(); }
+#endif
+
+status call(entry which, const arguments& untyped, const backend::stream& queue) {
+  const decode_args<this_config> args = typed(untyped);
+  switch (which) {
+    case entry::decode:
+      return api::decode(args, where(queue));
+    case entry::decode_partials:
+      return api::decode_partials(args, where(queue));
+    case entry::reduce:
+      return api::reduce(args, where(queue));
+    case entry::check:
+      return api::check(args);
+    default:
+      return api::validate(args);
+  }
+}
+
+status size_workspace(const arguments& args, std::size_t& bytes) {
+  return api::workspace_size(typed(args), bytes);
+}
+
+detail::oracle::call for_reference(const arguments& args) { return detail::oracle::describe(typed(args)); }
+
+bool enrol() noexcept {
+  static const config entry_points{TEST_STRING(TEST_NAME),
+                                   format::TEST_QUERY,
+                                   format::TEST_CACHE,
+                                   format::TEST_OUTPUT,
+                                   table::TEST_PAGING,
+                                   this_config::latent,
+                                   this_config::rope,
+                                   this_config::heads,
+                                   this_config::page_size,
+                                   this_config::splits,
+                                   this_config::precision == precision::fast,
+                                   this_config::logit_cap,
+                                   call,
+                                   size_workspace,
+                                   for_reference};
+  configs().push_back(&entry_points);
+  return true;
+}
+
+[[maybe_unused]] const bool enrolled = enrol();
+
+}  // namespace
+}  // namespace mla::test
