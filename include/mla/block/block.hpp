@@ -21,6 +21,31 @@ struct decode_storage {
   schedule_storage<max(Loop::threads, arch::wave_size)> schedule;
 };
 
+template <int Threads>
+struct reduce_storage {
+  static constexpr int capacity = 8;
+  schedule_storage<Threads> schedule;
+  share rest;  // kept here to leave the registers to the merge
+  piece pieces[capacity];
+
+  /// Fills `pieces` with the next ones of `rest` that have several parts, and returns how many.
+  template <class Config>
+  MLA_DEVICE int list_cut_pieces(const decode_args<Config>& args, const schedule_plan& plan) {
+    arch::sync_workgroup();
+    piece_cursor cursor(args, plan, rest);
+    int count = 0;
+    MLA_NO_UNROLL
+    for (piece current; count < capacity && cursor.next(current);) {
+      if (current.parts == 1) continue;
+      if (arch::thread_index() == 0) pieces[count] = current;
+      ++count;
+    }
+    arch::sync_workgroup();
+    if (arch::thread_index() == 0) rest = cursor.rest();
+    return count;
+  }
+};
+
 }  // namespace detail
 
 namespace block {
@@ -54,10 +79,12 @@ namespace detail {
 /// Adapts a visitor of block::result to what the main loops and the merge hand out.
 template <class Config, class Visit>
 MLA_DEVICE auto finishing(const decode_args<Config>& args, const piece& piece, Visit& visit) {
-  return [&](int row, int column, vec<float, 4> values, float lse) {
+  return [&](int row, float lse) {
     const query_row place = query_row_of(args, piece, row);
-    finish_output(args, piece.request, place.head, values, lse);
-    visit(block::result{place.token, place.head, column, values, lse});
+    const finished_row finished = finish_row(args, piece.request, place.head, lse);
+    return [&visit, place, finished](int column, const vec<float, 4>& values) {
+      visit(block::result{place.token, place.head, column, scaled(values, finished.factor), finished.lse});
+    };
   };
 }
 
@@ -72,8 +99,8 @@ class decode {
   static constexpr bool compiled = detail::arch::compiled_target != target::none;
 
  public:
-  /// The kernel's launch bounds.
-  static constexpr int threads = loop::threads;
+  /// The kernel's launch bounds. They set its registers; the threads to launch are the plan's.
+  static constexpr int threads = detail::launch_bound_of<loop>();
   static constexpr int workgroups_per_cu = loop::workgroups_per_cu;
 
   /// Takes the launch's dynamic shared memory. Both arguments must outlive the object.
@@ -88,15 +115,16 @@ class decode {
     if constexpr (!compiled) {
       return {};
     } else if constexpr (detail::arch::overlaps_launches) {
+      loop::prepare(shared_.loop);
       return detail::find_share_early(shared_.schedule, args_, plan_);
     } else {
       return detail::find_share(shared_.schedule, args_, plan_,
-                                detail::measure_own_run<threads>(args_, plan_));
+                                detail::measure_own_run<loop::threads>(args_, plan_));
     }
   }
 
   /// Gives query tokens that belong to no request zeros and -inf.
-  MLA_DEVICE void store_padding() const { detail::clear_padding<threads>(args_); }
+  MLA_DEVICE void store_padding() const { detail::clear_padding<loop::threads>(args_); }
 
   /// Calls body(state, piece) for each piece of the share; call it once. `state` is opaque, and its type may
   /// differ between waves that have different jobs. Those run at their own pace, so `body` must be generic
@@ -104,13 +132,7 @@ class decode {
   template <class Body>
   MLA_DEVICE void for_each_piece(const share& mine, Body body) {
     detail::piece_cursor cursor(args_, plan_, mine);
-    if constexpr (requires { loop::run(shared_.loop, cursor, body); }) {
-      loop::run(shared_.loop, cursor, body);
-    } else {
-      loop::run(shared_.loop, [&](auto& state) {
-        for (piece current; cursor.next(current);) body(state, current);
-      });
-    }
+    loop::run(shared_.loop, cursor, body);
   }
 
   /// Attends to the piece's tokens. Follow it with exactly one of the three functions below.
@@ -136,11 +158,12 @@ class decode {
   MLA_DEVICE void store_partial(State& state, const piece& current) const {
     const detail::partial_buffer<Config> partials(args_, plan_);
     const int first = current.partial_row(current.part);
-    loop::for_each_output(state, args_, current,
-                          [&](int row, int column, const vec<float, 4>& values, float lse) {
-                            partials.values(first + row, column) = values;
-                            if (column == 0) partials.lse(first + row) = lse;
-                          });
+    loop::for_each_output(state, args_, current, [&](int row, float lse) {
+      return [&, row, lse](int column, const vec<float, 4>& values) {
+        partials.values(first + row, column) = values;
+        if (column == 0) partials.lse(first + row) = lse;
+      };
+    });
   }
 
  private:
@@ -155,7 +178,8 @@ template <class Config>
 class reduce {
  public:
   static constexpr int threads = 256;
-  static constexpr int shared_bytes = sizeof(detail::schedule_storage<threads>);
+  static constexpr int workgroups_per_cu = detail::arch::overlaps_launches ? 4 : 2;
+  static constexpr int shared_bytes = sizeof(detail::reduce_storage<threads>);
 
   MLA_DEVICE reduce(const decode_args<Config>& args, const decode_plan& plan)
       : args_(args), plan_(plan.schedule) {}
@@ -166,15 +190,20 @@ class reduce {
   MLA_DEVICE void for_each_result(Visit visit) const {
     // Where this kernel starts early, it does so after the decode kernel's own wait: the lengths are final.
     detail::arch::allow_next_kernel();
-    auto& shared = detail::arch::shared_memory<detail::schedule_storage<threads>>();
-    detail::piece_cursor cursor(
-        args_, plan_,
-        detail::find_share(shared, args_, plan_, detail::measure_own_run<threads>(args_, plan_)));
+    auto& shared = detail::arch::shared_memory<detail::reduce_storage<threads>>();
+    const detail::workload mine = detail::measure_own_run<threads>(args_, plan_);
+    const share found = detail::find_share(shared.schedule, args_, plan_, mine);
+    if (detail::arch::thread_index() == 0) shared.rest = found;
     const detail::partial_buffer<Config> partials(args_, plan_);
-    for (piece current; cursor.next(current);) {
-      if (current.parts == 1) continue;
-      detail::arch::wait_for_previous_kernel();
-      detail::merge_parts<threads>(partials, current, detail::finishing(args_, current, visit));
+    // The pieces are listed first, so that nothing but merging is left for when the decode kernel ends.
+    MLA_NO_UNROLL
+    for (int count = shared.capacity; count == shared.capacity;) {
+      count = shared.list_cut_pieces(args_, plan_);
+      MLA_NO_UNROLL
+      for (int i = 0; i < count; ++i) {
+        detail::merge_slice<threads>(partials, shared.pieces[i],
+                                     detail::finishing(args_, shared.pieces[i], visit));
+      }
     }
     // The next kernel waits for this one alone, so this one must not end before the decode kernel.
     detail::arch::wait_for_previous_kernel();

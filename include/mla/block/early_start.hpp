@@ -20,30 +20,42 @@ namespace mla::detail {
 /// About what a CU reads in the time of a merge and a launch.
 inline constexpr int prefetch_bytes = MLA_X_PREFETCH * 1024;
 
+template <class Latent, class Rope>
+MLA_DEVICE void prefetch_row(const Latent* latent, int latent_bytes, const Rope* rope, int rope_bytes) {
+  const bool adjacent =
+      static_cast<const void*>(rope) == reinterpret_cast<const unsigned char*>(latent) + latent_bytes;
+  arch::prefetch(latent, adjacent ? latent_bytes + rope_bytes : latent_bytes);
+  if (!adjacent && rope_bytes > 0) arch::prefetch(rope, rope_bytes);
+}
+
 template <int Threads, class Config>
 MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& piece) {
   using layout = row_layout<Config>;
-  constexpr int query_size = sizeof(typename Config::query);
+  // The lanes of a wave prefetch one after another, so neighbouring rows go to different waves.
   const int thread = arch::thread_index();
+  const int index = (thread % arch::wave_size * (Threads / arch::wave_size)) + (thread / arch::wave_size);
+  const int token = piece.begin + index;
+  const bool wanted = index < prefetch_bytes / layout::bytes && token < piece.end;
+  const std::int32_t entry = wanted ? read_entry(args, piece.request, token) : -1;
 
-  const int token = piece.begin + thread;
-  if (thread < prefetch_bytes / layout::bytes && token >= 0 && token < piece.end) {
-    const row_location row = locate_row(args, read_entry(args, piece.request, token), token);
-    if (row.state == row_state::present) {
-      arch::prefetch(args.cache.latent.row(row.page, row.offset), layout::latent_bytes);
-      if constexpr (Config::rope > 0)
-        arch::prefetch(args.cache.rope.row(row.page, row.offset), layout::rope_bytes);
-    }
+  if (index < piece.rows) {
+    constexpr int size = sizeof(typename Config::query);
+    const query_row place = query_row_of(args, piece, index);
+    prefetch_row(args.q.latent.row(place.token, place.head), Config::latent * size,
+                 args.q.rope.row(place.token, place.head), Config::rope * size);
   }
-  if (const int row = Threads - 1 - thread; row < piece.rows) {
-    const query_row place = query_row_of(args, piece, row);
-    arch::prefetch(args.q.latent.row(place.token, place.head), Config::latent * query_size);
-    if constexpr (Config::rope > 0)
-      arch::prefetch(args.q.rope.row(place.token, place.head), Config::rope * query_size);
+  if (const row_location row = locate_row(args, entry, token); row.state == row_state::present) {
+    prefetch_row(args.cache.latent.row(row.page, row.offset), layout::latent_bytes,
+                 args.cache.rope.row(row.page, row.offset), layout::rope_bytes);
   }
 }
 
-/// find_share(), with the wait for the kernel before in its middle.
+MLA_DEVICE bool differ(const request& a, const request& b) {
+  return a.first_query != b.first_query || a.queries != b.queries || a.tokens.entries != b.tokens.entries ||
+         a.tokens.length != b.tokens.length || a.tokens.corrupt != b.tokens.corrupt;
+}
+
+/// find_share() with its first piece ready, and with the wait for the kernel before in its middle.
 template <class Config, int Threads>
 MLA_DEVICE share find_share_early(schedule_storage<Threads>& shared, const decode_args<Config>& args,
                                   const schedule_plan& plan) {
@@ -51,19 +63,26 @@ MLA_DEVICE share find_share_early(schedule_storage<Threads>& shared, const decod
   workload mine = measure_own_run<Threads>(args, plan);
   MLA_NO_UNROLL
   for (bool guessing = true;; guessing = false) {
-    const share found = find_share(shared, args, plan, mine);
+    piece_cursor cursor(args, plan, find_share(shared, args, plan, mine));
+    const bool stepped = !cursor.finished();
+    if (stepped) cursor.step();
+    const share& found = cursor.rest();
     if (!guessing) return found;
-    piece first;
-    if (piece_cursor(args, plan, found).next(first)) prefetch_piece<Threads>(args, first);
+    if (found.ready.rows > 0) prefetch_piece<Threads>(args, found.ready);
 
     arch::wait_for_previous_kernel();
     arch::allow_next_kernel();
+
+    // The guess rests on the threads' measures and on the one request that the step read, unless a search
+    // went through a run of several requests.
     const workload guessed = mine;
+    const request first = stepped ? describe_request(args, found.ready.request.index) : found.ready.request;
     mine = measure_own_run<Threads>(args, plan);
-    // A share depends on the threads' measures alone, unless a search went through a run of several requests.
     const bool searched = args.batch > Threads && found.layout != share_layout::aligned;
-    if (searched || mine.length != guessed.length || mine.longest != guessed.longest)
+    if (searched || differ(first, found.ready.request) || mine.length != guessed.length ||
+        mine.longest != guessed.longest) {
       shared.guess_is_wrong = true;
+    }
     arch::sync_workgroup();
     if (!shared.guess_is_wrong) return found;
   }

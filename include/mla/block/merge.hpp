@@ -12,104 +12,117 @@
 
 namespace mla::detail {
 
-/// Four columns of one row, merged over some parts: a softmax whose logits are the parts' LSE.
+/// The time of a merge is round trips to L2, so a thread starts this many loads before it uses one.
+inline constexpr int merge_loads = 8;
+/// One wave loads all the parts of a quad at once.
+inline constexpr int most_merged_parts = merge_loads * arch::wave_size;
+
+/// How the threads cover a slice. A quad is four columns of one row. Of few parts, a thread loads several
+/// quads; of many, the lanes of a wave share a quad's parts.
+template <int Threads>
+struct merge_layout {
+  int own_parts_log2 = 1;  // parts of a quad that one thread loads at once
+  int ways_log2 = 0;       // lanes that share a quad
+
+  MLA_DEVICE explicit merge_layout(int parts) {
+    while (1 << own_parts_log2 < min(parts, merge_loads)) ++own_parts_log2;
+    while (merge_loads << ways_log2 < parts) ++ways_log2;
+  }
+
+  [[nodiscard]] MLA_DEVICE int own_quads() const { return merge_loads >> own_parts_log2; }
+  [[nodiscard]] MLA_DEVICE int wave_quads() const { return arch::wave_size >> ways_log2; }
+  [[nodiscard]] MLA_DEVICE int quad_stride() const { return Threads >> ways_log2; }
+  [[nodiscard]] MLA_DEVICE int way() const {
+    return (arch::thread_index() % arch::wave_size << ways_log2) / arch::wave_size;
+  }
+
+  /// The quad and the part of this thread's i-th load. Loads `own_quads` apart have the same quad.
+  [[nodiscard]] MLA_DEVICE int quad(int i) const {
+    const int thread = arch::thread_index();
+    return ((i & (own_quads() - 1)) * quad_stride()) + (thread / arch::wave_size * wave_quads()) +
+           (thread & (wave_quads() - 1));
+  }
+  [[nodiscard]] MLA_DEVICE int part(int i) const {
+    return ((i << own_parts_log2) / merge_loads << ways_log2) + way();
+  }
+};
+
+/// A quad merged over some parts: a softmax whose logits are the parts' LSE.
 struct merged_quad {
   softmax_row softmax;
   vec<float, 4> values{};
 
-  template <int N>
-  MLA_DEVICE void add(const vec<float, 4> (&parts)[N], const float (&lse)[N]) {
-    float largest = lse[0];
+  /// Of one part.
+  MLA_DEVICE static merged_quad of(const vec<float, 4>& values, float lse) { return {{lse, 1.0F}, values}; }
+
+  MLA_DEVICE void join(const merged_quad& other) {
+    const float largest = arch::fmax(arch::fmax(softmax.max, other.softmax.max), softmax_row{}.max);
+    const float mine = arch::exp2(softmax.max - largest);
+    const float theirs = arch::exp2(other.softmax.max - largest);
+    softmax = {largest, (softmax.sum * mine) + (other.softmax.sum * theirs)};
     MLA_UNROLL
-    for (int p = 1; p < N; ++p) largest = arch::fmax(largest, lse[p]);
-    values = scaled(values, softmax.raise(largest));
-    MLA_UNROLL
-    for (int p = 0; p < N; ++p) {
-      const float weight = softmax.add(lse[p]);
-      MLA_UNROLL
-      for (int i = 0; i < 4; ++i) values[i] += weight * parts[p][i];
-    }
+    for (int i = 0; i < 4; ++i) values[i] = (values[i] * mine) + (other.values[i] * theirs);
   }
 
-  /// Joins the lanes that are a multiple of `distance` apart.
-  MLA_DEVICE void join_lanes(int distance) {
-    float largest = softmax.max;
-    for (int mask = distance; mask < arch::wave_size; mask *= 2) {
-      largest = arch::fmax(largest, arch::shuffle_xor(largest, mask));
-    }
-    values = scaled(values, softmax.raise(largest));
-    for (int mask = distance; mask < arch::wave_size; mask *= 2) {
-      softmax.sum += arch::shuffle_xor(softmax.sum, mask);
-      MLA_UNROLL
-      for (int i = 0; i < 4; ++i) values[i] += arch::shuffle_xor(values[i], mask);
-    }
+  [[nodiscard]] MLA_DEVICE merged_quad from_lane_xor(int mask) const {
+    merged_quad other{{arch::shuffle_xor(softmax.max, mask), arch::shuffle_xor(softmax.sum, mask)}};
+    MLA_UNROLL
+    for (int i = 0; i < 4; ++i) other.values[i] = arch::shuffle_xor(values[i], mask);
+    return other;
   }
 };
 
-/// The time of a merge is round trips to L2, so a thread starts this many loads before it uses one.
-inline constexpr int merge_loads = 12;
-
-/// A thread loads `Parts` parts of each of its quads at once, and 2^ways_log2 lanes share a quad's parts.
-template <int Threads, int Parts, class Config, class Visit>
-MLA_DEVICE void merge_slice(const partial_buffer<Config>& partials, const piece& piece, int ways_log2,
-                            Visit visit) {
-  constexpr int quads_at_once = merge_loads / Parts;
-  constexpr int row_quads = Config::latent / 4;
-  const int lane = arch::thread_index() % arch::wave_size;
-  const int wave_quads = arch::wave_size >> ways_log2;
-  const int workgroup_quads = Threads >> ways_log2;
-  const int way = (lane << ways_log2) / arch::wave_size;
-  const int own_quad = (arch::thread_index() / arch::wave_size * wave_quads) + (lane & (wave_quads - 1));
-
-  // Slices are whole 32-byte sectors.
-  const int slice = round_up(ceil_div(piece.rows * row_quads, piece.parts), 2);
-  const int end = min((piece.part + 1) * slice, piece.rows * row_quads);
-  MLA_NO_UNROLL
-  for (int first = piece.part * slice; first < end; first += workgroup_quads * quads_at_once) {
-    const auto quad_at = [&](int q) { return first + (q * workgroup_quads) + own_quad; };
-    merged_quad merged[quads_at_once];
-    MLA_NO_UNROLL
-    for (int first_part = 0; first_part < piece.parts; first_part += Parts << ways_log2) {
-      vec<float, 4> values[quads_at_once][Parts] = {};
-      float lse[quads_at_once][Parts];
-      MLA_UNROLL
-      for (int p = 0; p < Parts; ++p) {
-        const int part = first_part + (p << ways_log2) + way;
-        MLA_UNROLL
-        for (int q = 0; q < quads_at_once; ++q) {
-          lse[q][p] = -infinity;
-          if (part < piece.parts && quad_at(q) < end) {
-            const int row = piece.partial_row(part) + (quad_at(q) / row_quads);
-            lse[q][p] = partials.lse(row);
-            values[q][p] = partials.values(row, quad_at(q) % row_quads * 4);
-          }
-        }
-      }
-      MLA_UNROLL
-      for (int q = 0; q < quads_at_once; ++q) merged[q].add(values[q], lse[q]);
-    }
-    MLA_UNROLL
-    for (int q = 0; q < quads_at_once; ++q) {
-      if constexpr (quads_at_once == 1) merged[q].join_lanes(wave_quads);
-      if (way == 0 && quad_at(q) < end) {
-        visit(quad_at(q) / row_quads, quad_at(q) % row_quads * 4,
-              scaled(merged[q].values, merged[q].softmax.normaliser()), merged[q].softmax.lse());
-      }
-    }
-  }
-}
-
-/// Calls visit(row, column, values, lse in base 2) for this piece's slice of the merged output.
+/// Calls visit(row, lse in base 2)(column, values) for this piece's slice of the merged output. Waits for the
+/// kernel that writes the partials, as late as it can.
 template <int Threads, class Config, class Visit>
-MLA_DEVICE void merge_parts(const partial_buffer<Config>& partials, const piece& piece, Visit visit) {
-  if (piece.parts <= merge_loads / 4) {
-    merge_slice<Threads, merge_loads / 4>(partials, piece, 0, visit);
-  } else if (piece.parts <= merge_loads / 2) {
-    merge_slice<Threads, merge_loads / 2>(partials, piece, 0, visit);
-  } else {
-    int ways_log2 = 0;
-    while (merge_loads << ways_log2 < piece.parts && 2 << ways_log2 < arch::wave_size) ++ways_log2;
-    merge_slice<Threads, merge_loads>(partials, piece, ways_log2, visit);
+MLA_DEVICE void merge_slice(const partial_buffer<Config>& partials, const piece& piece, Visit visit) {
+  constexpr unsigned row_quads = Config::latent / 4;
+  const merge_layout<Threads> layout(piece.parts);
+  const int quads = piece.rows * static_cast<int>(row_quads);
+  const int slice = round_up(ceil_div(quads, piece.parts), 2);
+  const int end = min((piece.part + 1) * slice, quads);
+  const auto row_of = [](int quad) { return static_cast<int>(quad / row_quads); };
+  const auto column_of = [](int quad) { return static_cast<int>(quad % row_quads * 4); };
+
+  MLA_NO_UNROLL
+  for (int first = piece.part * slice; first < end; first += layout.own_quads() * layout.quad_stride()) {
+    int rows[merge_loads];
+    MLA_UNROLL
+    for (int i = 0; i < merge_loads; ++i) {
+      const int quad = first + layout.quad(i);
+      rows[i] =
+          layout.part(i) < piece.parts && quad < end ? piece.partial_row(layout.part(i)) + row_of(quad) : -1;
+    }
+    arch::wait_for_previous_kernel();
+    merged_quad merged[merge_loads];
+    MLA_UNROLL
+    for (int i = 0; i < merge_loads; ++i) {
+      merged[i] = merged_quad::of({}, -infinity);
+      if (rows[i] >= 0)
+        merged[i] = merged_quad::of(partials.values(rows[i], column_of(first + layout.quad(i))),
+                                    partials.lse(rows[i]));
+    }
+
+    MLA_UNROLL
+    for (int half = merge_loads / 2; half > 0; half /= 2) {
+      if (half < layout.own_quads()) break;
+      MLA_UNROLL
+      for (int i = 0; i < half; ++i) merged[i].join(merged[i + half]);
+    }
+    MLA_NO_UNROLL
+    for (int mask = layout.wave_quads(); mask < arch::wave_size; mask *= 2)
+      merged[0].join(merged[0].from_lane_xor(mask));
+
+    MLA_NO_UNROLL
+    for (int i = 0; i < layout.own_quads(); ++i) {
+      const int quad = first + layout.quad(i);
+      const softmax_row& total = merged[0].softmax;
+      if (layout.way() == 0 && quad < end)
+        visit(row_of(quad), total.lse())(column_of(quad), scaled(merged[0].values, total.normaliser()));
+      // Registers cannot be indexed, so the next quad moves to the front.
+      MLA_UNROLL
+      for (int j = 1; j < merge_loads / 2; ++j) merged[j - 1] = merged[j];
+    }
   }
 }
 

@@ -8,19 +8,21 @@
 
 namespace mla::detail {
 
-/// The last step for four columns of a row that has seen all its tokens. `lse` is in base 2 and comes back in
-/// the base that the caller asked for.
+struct finished_row {
+  float factor;  // for the values
+  float lse;     // in the base that the caller asked for
+};
+
+/// The last step for a row that has seen all its tokens. `lse` is in base 2.
 template <class Config>
-MLA_DEVICE void finish_output(const decode_args<Config>& args, const request& request, int head,
-                              vec<float, 4>& values, float& lse) {
+MLA_DEVICE finished_row finish_row(const decode_args<Config>& args, const request& request, int head,
+                                   float lse) {
+  if (request.tokens.corrupt) return {not_a_number, not_a_number};
+  finished_row result{1.0F, args.lse_base == lse_base::e ? lse * ln_2 : lse};
   if (args.sinks != nullptr && lse != -infinity) {
-    values = scaled(values, arch::reciprocal(1.0F + arch::exp2((args.sinks[head] * log2_e) - lse)));
+    result.factor = arch::reciprocal(1.0F + arch::exp2((args.sinks[head] * log2_e) - lse));
   }
-  if (request.tokens.corrupt) {
-    values = scaled(values, not_a_number);
-    lse = not_a_number;
-  }
-  if (args.lse_base == lse_base::e) lse *= ln_2;
+  return result;
 }
 
 template <class Config>

@@ -31,9 +31,10 @@ struct schedule_plan {
   std::int64_t partial_rows = 0;  // the workspace is [partial_rows, latent] values, then [partial_rows] lse
 };
 
+/// `most_parts` is what the merge can join.
 template <class Config>
 constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_rows, loop_costs costs,
-                                      int resident_workgroups) {
+                                      int resident_workgroups, int most_parts) {
   const int granule = 1 << costs.granule_log2;
   const int batch = max(args.batch, 1);
   const std::int64_t output_rows = std::int64_t{args.tokens} * args.heads;
@@ -45,11 +46,11 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
                      .cut_cost = ceil_div(costs.cut, granule),
                      .least_share_log2 = std::countr_zero(
                          std::bit_ceil(static_cast<unsigned>(ceil_div(costs.least_share, granule)))),
-                     .max_parts = args.splits,
+                     .max_parts = min(args.splits, most_parts),
                      .batch_invariant = args.batch_invariant};
   plan.team_size = static_cast<int>(
       clamp<std::int64_t>(ceil_div<std::int64_t>(mean_rows, tile_rows), 1, resident_workgroups));
-  plan.teams = resident_workgroups / plan.team_size;
+  plan.teams = min(resident_workgroups / plan.team_size, most_parts);
   plan.aligned_requests = ceil_div(batch, plan.teams);
   if (args.batch_invariant && args.splits == automatic) plan.max_parts = default_invariant_parts;
 
@@ -57,6 +58,9 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
     // Only a share's first and last piece can be cut. The aligned layout fits into the same space.
     plan.partial_rows = std::int64_t{2} * plan.teams * plan.team_size * tile_rows;
     plan.aligned_parts = max(plan.teams / batch, 1);
+    // The merge is quickest over a power of two, which is worth a few idle CUs.
+    const auto round_parts = static_cast<int>(std::bit_floor(static_cast<unsigned>(plan.aligned_parts)));
+    if (plan.aligned_parts - round_parts <= round_parts / 16) plan.aligned_parts = round_parts;
     if (plan.aligned_parts > 1 && plan.aligned_parts * output_rows > plan.partial_rows)
       plan.aligned_parts = 0;
   } else {

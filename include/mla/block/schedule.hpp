@@ -29,8 +29,10 @@ struct share {
   int team = 0;
   int member = 0;
   std::int64_t size = 0;      // it is [team * size, (team + 1) * size)
-  int request = max_int;      // the first request that reaches into it
+  int request = max_int;      // the first request in it that is still to be looked at
   std::int64_t position = 0;  // where that request starts
+  int cell = 0;               // the first of its cells that is still to be looked at
+  piece ready;                // if it has rows, a piece that comes before all those
 
   [[nodiscard]] MLA_DEVICE std::int64_t begin() const { return team * size; }
   [[nodiscard]] MLA_DEVICE std::int64_t end() const { return begin() + size; }
@@ -68,7 +70,7 @@ MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule
   if (plan.max_parts != 0) cells.parts = own_parts(plan, request.tokens.length, cells.granules);
 
   if (layout == share_layout::stream) {
-    cells.cell_length = cells.granules + plan.piece_cost;
+    cells.cell_length = plan.piece_cost + max(cells.granules, 1);
   } else if (layout == share_layout::parts) {
     cells.per_pass = cells.parts;
     cells.cell_length = ceil_div(cells.granules, cells.parts) + plan.piece_cost;
@@ -196,46 +198,71 @@ class piece_cursor {
 
   /// Returns false when there are no more.
   MLA_DEVICE bool next(piece& result) {
-    while (share_.request < args_.batch && share_.position < share_.end()) {
-      result.request = describe_request(args_, share_.request);
-      const request_cells cells = lay_out(args_, plan_, share_.layout, result.request);
-      if (const std::int64_t behind = share_.begin() - share_.position;
-          cell_ == 0 && behind >= cells.cell_length) {
-        cell_ = static_cast<int>(cells.cell_length == 1 ? behind : behind / cells.cell_length);
-      }
-      const int cell = cell_++;
-      const std::int64_t start = share_.position + (std::int64_t{cell} * cells.cell_length);
-      if (start >= share_.end()) return false;
-      if (cell_ >= cells.count()) {
-        cell_ = 0;
-        share_.position += cells.length();
-        ++share_.request;
-      }
-      if (cell < cells.count() && take(cells, cell, start, result)) return true;
+    MLA_NO_UNROLL
+    while (share_.ready.rows <= 0) {
+      if (finished()) return false;
+      step();
     }
-    return false;
+    result = share_.ready;
+    share_.ready = {};
+    return true;
   }
 
+  [[nodiscard]] MLA_DEVICE bool finished() const {
+    return share_.request >= args_.batch || share_.position >= share_.end();
+  }
+
+  /// Reads one request and looks at one of its cells, which may make a piece ready.
+  MLA_DEVICE void step() {
+    piece& result = share_.ready;
+    result.request = describe_request(args_, share_.request);
+    const request_cells cells = lay_out(args_, plan_, share_.layout, result.request);
+    const int cell = max(share_.cell, first_cell(cells));
+    const std::int64_t start = share_.position + (std::int64_t{cell} * cells.cell_length);
+    if (cell >= cells.count() || start >= share_.end() || !take(cells, cell, start, result)) result.rows = 0;
+
+    share_.cell = cell + 1;
+    if (share_.cell >= cells.count() || start + cells.cell_length >= share_.end()) {
+      share_.cell = 0;
+      share_.position += cells.length();
+      ++share_.request;
+    }
+  }
+
+  [[nodiscard]] MLA_DEVICE const share& rest() const { return share_; }
+
  private:
+  /// The first cell of the current request that can hold a piece of this share.
+  [[nodiscard]] MLA_DEVICE int first_cell(const request_cells& cells) const {
+    const std::int64_t behind = share_.begin() - share_.position;
+    if (behind <= 0) return 0;
+    if (share_.layout == share_layout::aligned) return static_cast<int>(behind);
+    const std::int64_t reach = share_.layout == share_layout::parts ? behind + cells.cell_length - 1 : behind;
+    if (reach < cells.cell_length) return 0;
+    return static_cast<int>(static_cast<std::uint64_t>(reach) / static_cast<unsigned>(cells.cell_length));
+  }
+
   /// Fills in this workgroup's piece of a cell, if it has one.
   MLA_DEVICE bool take(const request_cells& cells, int cell, std::int64_t start, piece& result) const {
     const int pass = cells.passes == 1 ? 0 : quotient(cell, cells.per_pass);
     result.first_row = ((pass * plan_.team_size) + share_.member) * plan_.tile_rows;
     result.rows = min(cells.rows - result.first_row, plan_.tile_rows);
     if (result.rows <= 0) return false;
-    return share_.layout == share_layout::stream
-               ? take_overlap(cells, start, result)
-               : take_part(cells, cell - (pass * cells.per_pass), start, result);
+    return share_.layout == share_layout::stream ? take_overlap(cells, start + plan_.piece_cost, result)
+                                                 : take_part(cells, cell - (pass * cells.per_pass), result);
   }
 
-  /// A cell's tokens come first and its fixed cost last, so every share that overlaps the tokens gets some.
-  /// Team t has two partial tiles: 2t for a cell that an earlier team began, and 2t + 1 for one that it
+  /// A cell's fixed cost comes first and its tokens from `start` on. Every share that overlaps those gets
+  /// some. Team t has two partial tiles: 2t for a cell that an earlier team began, and 2t + 1 for one that it
   /// begins.
   MLA_DEVICE bool take_overlap(const request_cells& cells, std::int64_t start, piece& result) const {
     const std::int64_t stop = start + max(cells.granules, 1);
-    if (stop <= share_.begin()) return false;
+    if (start >= share_.end()) return false;
     const auto teams_over = [&](std::int64_t excess) {
-      return excess <= 0 ? 0 : static_cast<int>(ceil_div(excess, share_.size));
+      // The excess is within one cell, so 32 bits will do.
+      return excess <= 0 ? 0
+                         : ceil_div(static_cast<int>(excess),
+                                    static_cast<int>(min<std::int64_t>(share_.size, max_int / 2)));
     };
     result.part = teams_over(share_.begin() - start);
     result.parts = result.part + 1 + teams_over(stop - share_.end());
@@ -251,8 +278,8 @@ class piece_cursor {
   }
 
   /// The partials are [part, token, head].
-  MLA_DEVICE bool take_part(const request_cells& cells, int part, std::int64_t start, piece& result) const {
-    if (start < share_.begin() || part >= cells.parts) return false;
+  MLA_DEVICE bool take_part(const request_cells& cells, int part, piece& result) const {
+    if (part >= cells.parts) return false;
     result.part = part;
     result.parts = cells.parts;
     const int least = quotient(cells.granules, cells.parts);
@@ -273,8 +300,7 @@ class piece_cursor {
 
   const decode_args<Config>& args_;
   const schedule_plan& plan_;
-  share share_;  // `request` and `position` advance
-  int cell_ = 0;
+  share share_;  // what is left of it
 };
 
 }  // namespace mla::detail

@@ -56,8 +56,8 @@ status with_tile_rows(const decode_args<Config>& args, Call call) {
 template <target Target, int Rows, class Config>
 decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
   using loop = select_mainloop<Config, Target, Rows>;
-  const schedule_plan schedule =
-      plan_schedule(args, loop::shape.rows, loop::costs, compute_units * grid_per_cu<loop>());
+  const schedule_plan schedule = plan_schedule(args, loop::shape.rows, loop::costs,
+                                               compute_units * loop::workgroups_per_cu, most_merged_parts);
   return {.workgroups = schedule.teams * schedule.team_size,
           .threads = loop::threads,
           .shared_bytes = sizeof(decode_storage<loop>),

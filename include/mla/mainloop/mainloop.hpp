@@ -3,11 +3,11 @@
 // `mainloop<Config, Target, Rows>` attends `Rows` query rows at a time. Its constants serve the host too:
 //
 //   shape                   the tile, with no `automatic` left; impossible ones fail a static_assert
-//   threads, workgroups_per_cu    the kernel's launch bounds
-//   grid_per_cu             optional: workgroups to launch for each CU, if fewer than workgroups_per_cu
-//   costs                   what the scheduler needs to know
-//   storage                 its shared memory
+//   threads, workgroups_per_cu
+//   launch_threads          optional: a launch bound above `threads`, which leaves registers for another
+//   kernel costs                   what the scheduler needs to know storage                 its shared memory
 //
+//   prepare(storage)        where launches overlap: set-up that reads no input. A barrier follows it.
 //   run(storage, pieces, body)
 //                           calls body(state, piece) in each thread for each piece that `bool
 //                           pieces.next(piece&)` yields. Waves with different jobs may be given different
@@ -15,10 +15,10 @@
 //   attend(state, args, piece)
 //                           starts afresh, and leaves the piece's attention in `state`
 //   for_each_output(state, args, piece, visit)
-//                           calls visit(row, column, vec<float, 4>, lse) once, in some thread, for each four
-//                           columns of each row below piece.rows. Values are normalised and scaled, and
-//                           `lse` is in base 2. A row that saw no token has zeros and -inf; a piece with a
-//                           corrupt entry has NaN in both.
+//                           calls visit(row, lse)(column, vec<float, 4>) once, in some thread, for each four
+//                           columns of each row below piece.rows; one visit(row, lse) may serve several.
+//                           Values are normalised and scaled, and `lse` is in base 2. A row that saw no token
+//                           has zeros and -inf; a piece with a corrupt entry has NaN in both.
 //
 // `tile_rows<Config, Target>::choices` is a std::integer_sequence of the `Rows` that the host chooses among,
 // in rising order, when the config leaves them automatic.
@@ -46,11 +46,11 @@ struct loop_costs {
 };
 
 template <class Loop>
-constexpr int grid_per_cu() {
-  if constexpr (requires { Loop::grid_per_cu; }) {
-    return Loop::grid_per_cu;
+constexpr int launch_bound_of() {
+  if constexpr (requires { Loop::launch_threads; }) {
+    return Loop::launch_threads;
   } else {
-    return Loop::workgroups_per_cu;
+    return Loop::threads;
   }
 }
 

@@ -23,12 +23,12 @@ struct detail::paging<page_list> : whole_pages {
     const std::int64_t end = pages.indptr[request + 1];
     const int last =
         page_size == 1 || pages.last_page_len == nullptr ? page_size : pages.last_page_len[request];
-    if (begin == end) return {};
     const std::int64_t length = ((end - begin - 1) * page_size) + last;
     const bool sound = begin >= 0 && begin < end && end <= pages.index_count && last >= 0 &&
                        last <= page_size && length <= max_length;
-    if (!sound) return {.corrupt = true};
-    return {.entries = pages.indices + begin, .length = static_cast<int>(length)};
+    return {.entries = pages.indices + (sound ? begin : 0),
+            .length = sound ? static_cast<int>(length) : 0,
+            .corrupt = !sound && begin != end};
   }
 };
 

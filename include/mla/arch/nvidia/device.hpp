@@ -19,7 +19,11 @@ inline constexpr target compiled_target = target::none;
 inline constexpr int wave_size = 32;
 inline constexpr bool overlaps_launches = true;
 
-MLA_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+MLA_DEVICE int thread_index() {
+  const auto index = static_cast<int>(threadIdx.x);
+  __builtin_assume(index >= 0);  // so that lane arithmetic compiles to shifts and masks
+  return index;
+}
 MLA_DEVICE int workgroup_index() { return static_cast<int>(blockIdx.x); }
 MLA_DEVICE int workgroup_count() { return static_cast<int>(gridDim.x); }
 MLA_DEVICE void sync_workgroup() { __syncthreads(); }

@@ -19,13 +19,29 @@ MLA_DEVICE shared_address address_of(const void* pointer) {
   return static_cast<shared_address>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+MLA_DEVICE const T& shared_at(shared_address address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
 MLA_DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0U, x, lane); }
+MLA_DEVICE const unsigned char* shuffle(const unsigned char* x, int lane) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<const unsigned char*>(
+      __shfl_sync(~0U, reinterpret_cast<unsigned long long>(x), lane));
+}
+
+/// The warp's number, in a form that the compiler knows to be uniform and small.
+MLA_DEVICE int wave_index() { return shuffle(static_cast<int>(threadIdx.x / 32), 0) & 31; }
+
+MLA_DEVICE unsigned ballot(bool x) { return __ballot_sync(~0U, static_cast<int>(x)); }
 MLA_DEVICE bool any(bool x) { return __any_sync(~0U, static_cast<int>(x)) != 0; }
 MLA_DEVICE void sync_wave() { __syncwarp(); }
 
-/// A barrier of one warpgroup; `group` is 0 or 1.
-MLA_DEVICE void sync_warpgroup(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(warpgroup_size) : "memory");
+/// A barrier of `Threads` threads. Ids go from 1 to 15; 0 is the whole workgroup's.
+template <int Threads>
+MLA_DEVICE void sync_threads(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory");
 }
 
 /// A warpgroup hands registers to the others of its workgroup, or takes them.
@@ -41,7 +57,7 @@ MLA_DEVICE void grow_registers() {
 
 /// Starts a copy of 16 bytes, or of zeros if not `present`.
 MLA_DEVICE void copy_16(shared_address to, const void* from, bool present) {
-#ifdef MLA_X_EVICT
+#ifndef MLA_X_NOEVICT
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(present ? 16 : 0), "l"(0x12F0000000000000ULL)
                : "memory");
@@ -129,6 +145,34 @@ MLA_DEVICE void store_matrices_transposed(shared_address row, const vec<std::uin
                : "memory");
 }
 
+/// Transposes an 8x8 matrix that lies in the lanes as load_matrices leaves it.
+MLA_DEVICE std::uint32_t transpose_matrix(std::uint32_t word) {
+  std::uint32_t transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(word));
+  return transposed;
+}
+
+/// A warp's matrix product, d[16, 8] += a[16, 16] b[16, 8]. For lane l, with g = l / 4 and t = l % 4:
+///
+///   d   value i is row g + 8 (i / 2), column 2t + i % 2
+///   a   word i is row g + 8 (i % 2), columns 8 (i / 2) + 2t and the next
+///   b   b0 is rows 2t and the next of column g, and b1 is the same 8 rows on
+template <half_float T>
+MLA_DEVICE void warp_product(vec<float, 4>& d, const vec<std::uint32_t, 4>& a, std::uint32_t b0,
+                             std::uint32_t b1) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+}
+
 /// to_float on the conversion units, where they know the type.
 template <class T>
 MLA_DEVICE float widen(T x) {
@@ -146,6 +190,11 @@ MLA_DEVICE std::uint32_t extend_bytes(std::uint32_t word, int i) {
   std::uint32_t halves;
   asm("prmt.b32 %0, %1, %1, %2;" : "=r"(halves) : "r"(word), "r"(i == 0 ? 0xA280 : 0xB391));
   return halves;
+}
+
+/// A word whose low half is half `a_half` of `a`, and whose high half is half `b_half` of `b`.
+MLA_DEVICE std::uint32_t select_halves(std::uint32_t a, int a_half, std::uint32_t b, int b_half) {
+  return __byte_perm(a, b, (a_half == 0 ? 0x10 : 0x32) | (b_half == 0 ? 0x5400 : 0x7600));
 }
 
 /// Multiplies two pairs of bf16, keeping subnormals.

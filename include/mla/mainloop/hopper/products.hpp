@@ -10,7 +10,8 @@
 #include <cstdint>
 
 #include "mla/arch/arch.hpp"
-#include "mla/mainloop/hopper/layout.hpp"
+#include "mla/mainloop/hopper/query.hpp"
+#include "mla/mainloop/hopper/ring.hpp"
 
 namespace mla::detail::hopper {
 
@@ -26,16 +27,6 @@ struct fragment_place {
   /// The value that has that row, among the upper or lower ones.
   MLA_DEVICE static constexpr int index(int r, int lower) { return (4 * (r / 2)) + (2 * lower) + (r % 2); }
 };
-
-/// element<T>::widen, in three instructions for fp8.
-template <class T>
-MLA_DEVICE std::uint32_t widen(std::uint32_t word, int i) {
-  if constexpr (fp8_float<T>) {
-    return (arch::extend_bytes(word, i) << 4) & 0x87F087F0U;
-  } else {
-    return element<T>::widen(word, i);
-  }
-}
 
 template <class Config, int Rows>
 class tile_products {
@@ -62,10 +53,6 @@ class tile_products {
         weights_(arch::shared_operand<>::at(arch::address_of(operands.weights))),
         notes_(notes),
         scales_(scales) {}
-
-  /// What the scores must be multiplied by.
-  static constexpr int score_unit_exponent =
-      ops::scales_sums ? 0 : -ops::template score_exponent<latent_type>;
 
   MLA_DEVICE void score(fragment& scores) const {
     if constexpr (ops::scales_sums) {
@@ -104,7 +91,7 @@ class tile_products {
 
   /// The scale of a token's `block`, where the format's scales go into the sums.
   [[nodiscard]] MLA_DEVICE float sum_scale(int block, int lower) const {
-    return bit_cast<float>(notes_.scales[place_.token(lower)][block]);
+    return notes_.scales(place_.token(lower))[block];
   }
 
  private:
@@ -125,8 +112,7 @@ class tile_products {
       finish(part);
       MLA_UNROLL
       for (int i = 0; i < Rows / 2; ++i) {
-        const float scale =
-            sum_scale(block, i / 2 % 2) * power_of_two(-ops::template score_exponent<latent_type>);
+        const float scale = sum_scale(block, i / 2 % 2) * power_of_two(-ops::score_exponent);
         scores[i] = (block == 0 && Config::rope == 0 ? 0.0F : scores[i]) + (part[i] * scale);
       }
     }
@@ -147,7 +133,7 @@ class tile_products {
       const int column = first + (k * step);
       MLA_UNROLL
       for (int term = 0; term < ops::query_terms; ++term) {
-        const int block = (term * ops::query_blocks) + (column / block_values);
+        const int block = (term * group_operands<Config, Rows>::query_blocks) + (column / block_values);
         arch::product<type>(scores, cache,
                             query_ + ((block * operand_block_bytes) + (column % block_values * 2)),
                             accumulate || k > 0 || term > 0);
@@ -189,9 +175,9 @@ class tile_products {
   MLA_DEVICE void start_output_widened(fragment (&output)[output_tiles]) const {
     pipeline<output_tiles * tile_tokens / step, latent_per_unit>(
         [&](int span) {
-          const int block = span % ops::latent_blocks;
+          const int block = span % cache_tile<Config>::latent_blocks;
           return arch::load_matrices_transposed(
-              span_address(span / ops::latent_blocks, place_.wave * span_bytes) +
+              span_address(span / cache_tile<Config>::latent_blocks, place_.wave * span_bytes) +
               (block * cache_block_bytes));
         },
         [&](const words& span, int i) { return value_operand(span, i % output_tiles, i / output_tiles); },
@@ -245,10 +231,11 @@ class tile_products {
     words operand;
     MLA_UNROLL
     for (int w = 0; w < 4; ++w) {
-      operand[w] = widen<T>(span[(2 * (i / chunk_steps)) + (w % 2)], (2 * (i % chunk_steps)) + (w / 2));
+      operand[w] =
+          ops::template widen<T>(span[(2 * (i / chunk_steps)) + (w % 2)], (2 * (i % chunk_steps)) + (w / 2));
       if constexpr (ops::scales_values) {
-        operand[w] =
-            rescale<T>(operand[w], scales_[column / ops::scale_block][place_.token(w % 2)] * 0x10001U);
+        operand[w] = ops::template rescale<T>(
+            operand[w], scales_[column / ops::scale_block][place_.token(w % 2)] * 0x10001U);
       }
     }
     return operand;
@@ -262,26 +249,17 @@ class tile_products {
     words operand;
     MLA_UNROLL
     for (int w = 0; w < 4; ++w) {
-      operand[w] = widen<latent_type>(span[(2 * second) + (w / 2)], (2 * (tile % chunk_tiles)) + (w % 2));
+      operand[w] = ops::template widen<latent_type>(span[(2 * second) + (w / 2)],
+                                                    (2 * (tile % chunk_tiles)) + (w % 2));
       if constexpr (ops::scales_values) {
         static_assert(ops::scale_block == 8 * latent_per_unit, "A scale must cover one chunk.");
         const std::uint16_t* scales = scales_[output_chunk(tile / latent_per_unit, second)];
         const int token = (k * step) + (8 * (w / 2)) + (2 * (place_.lane % 4));
-        operand[w] =
-            rescale<latent_type>(operand[w], *reinterpret_cast<const std::uint32_t*>(scales + token));
+        operand[w] = ops::template rescale<latent_type>(
+            operand[w], *reinterpret_cast<const std::uint32_t*>(scales + token));
       }
     }
     return operand;
-  }
-
-  /// Two steps, because the scale times 2^-widened_exponent need not fit in bf16.
-  template <class T>
-  MLA_DEVICE static std::uint32_t rescale(std::uint32_t widened, std::uint32_t scales) {
-    constexpr std::uint32_t undo = ((127 - element<T>::widened_exponent) << 7) * 0x10001U;
-#ifdef MLA_X_ONEMUL
-    return arch::multiply_bf16(widened, scales);
-#endif
-    return arch::multiply_bf16(arch::multiply_bf16(widened, undo), scales);
   }
 
   /// The chunk of a row that this warp takes first or second in a block.

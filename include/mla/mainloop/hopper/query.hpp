@@ -5,10 +5,25 @@
 #include <type_traits>
 
 #include "mla/arch/arch.hpp"
-#include "mla/mainloop/hopper/layout.hpp"
+#include "mla/mainloop/hopper/ring.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
+
+inline constexpr int block_values = 64;  // 16-bit values in a row of a block
+
+/// The B operands of one math warpgroup with `Rows` query rows. Each is [Rows, 64] blocks.
+template <class Config, int Rows>
+struct alignas(1024) group_operands {
+  using ops = operands<Config>;
+  static constexpr int block_bytes = Rows * arch::block_row_bytes;
+  static constexpr int query_blocks = ceil_div(Config::latent + Config::rope, block_values);
+  union {
+    unsigned char query[ops::query_terms][query_blocks][block_bytes];
+    float staged_output[Rows / 2][Config::latent];  // once q is done with
+  };
+  unsigned char weights[ops::scales_sums ? ops::scale_count : 1][block_bytes];
+};
 
 /// One thread's eighth of the latent or rope part of a q row, which will meet cache elements of type T.
 ///
@@ -57,35 +72,14 @@ class query_part {
   }
 
  private:
-  MLA_DEVICE static float value_of(query stored) {
-    if constexpr (fp8_float<query>) {
-      const auto widened = bit_cast<float>(element<query>::widen(std::uint32_t{stored.bits} << 24, 1));
-      return widened * power_of_two(-element<query>::widened_exponent);
-    } else {
-      return arch::widen(stored);
-    }
-  }
-
   MLA_DEVICE static chunk convert(const run_words& words, int c, int term) {
-    if constexpr (per_unit == 1 && std::is_same_v<query, typename ops::type>) {
-      return words;
-    } else {
-      const auto value = [&](int j) {
-        constexpr int per_word = 4 / sizeof(query);
-        const int i = (j * per_unit) + c;
-        const query stored{
-            static_cast<decltype(query::bits)>(words[i / per_word] >> (i % per_word * 32 / per_word))};
-        const float x = value_of(stored) * power_of_two(ops::template query_exponent<T>);
-        if constexpr (ops::query_terms == 1) return x;
-        const auto high = bit_cast<float>(bit_cast<std::uint32_t>(x) & 0xFFFF0000U);
-        return term == 0 ? high : x - high;
-      };
-      chunk result;
-      MLA_UNROLL
-      for (int j = 0; j < 4; ++j)
-        result[j] = arch::pack<typename ops::type>(value(2 * j), value((2 * j) + 1));
-      return result;
+    chunk result;
+    MLA_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      result[j] =
+          ops::template query_pair<T>(words, (2 * j * per_unit) + c, (((2 * j) + 1) * per_unit) + c, term);
     }
+    return result;
   }
 
   run_words words_[max(own_runs, 1)];

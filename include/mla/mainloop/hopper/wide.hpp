@@ -5,34 +5,46 @@
 
 #include "mla/arch/arch.hpp"
 #include "mla/format/mxfp4.hpp"
-#include "mla/mainloop/hopper/layout.hpp"
 #include "mla/mainloop/hopper/products.hpp"
 #include "mla/mainloop/hopper/query.hpp"
+#include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
-template <class Config, class Storage, int Stages, int Rows>
-class math_group {
+/// What the warps of a math warpgroup tell one another.
+template <class Config, int Rows>
+struct group_exchange {
+  using ops = operands<Config>;
+  vec<float, 4> by_wave[Rows];  // each warp's maximum or sum of a row
+  float row_max[Rows];
+  /// The scales as bf16. A warp may be a tile ahead of another, hence two copies.
+  only_if<ops::scales_values, std::uint16_t[2][max(ops::scale_count, 1)][tile_tokens]> scales;
+};
+
+template <class Config, int Rows>
+struct wide_storage {
+  group_operands<Config, Rows> operands[2];
+  group_exchange<Config, Rows> exchange[2];
+};
+
+template <class Config, class Storage, int Rows>
+class wide_math {
   using ops = operands<Config>;
   using products = tile_products<Config, Rows>;
   using fragment = typename products::fragment;
   static constexpr int own_rows = Rows / 4;
 
  public:
-  /// Of `drained`: one from each warp.
-  static constexpr int arrivals = 4;
+  static constexpr int arrivals = 8;  // at a slice's `drained`
 
-  MLA_DEVICE math_group(Storage& shared, int group)
-      : shared_(shared),
-        operands_(shared.operands[group]),
-        exchange_(shared.exchange[group]),
-        group_(group) {}
+  MLA_DEVICE explicit wide_math(Storage& shared)
+      : shared_(shared), operands_(shared.math.operands[group_]), exchange_(shared.math.exchange[group_]) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
-    const logit_scale<Config> to_logit(args, power_of_two(products::score_unit_exponent));
-    output_scale_ = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
+    const logit_scale<Config> to_logit(args, power_of_two(ops::score_unit_exponent));
+
     const int seen_by_all = arch::uniform(visible_tokens(args, piece, first_row()));
     const int end = arch::uniform(piece.end);
     stage_query<Rows>(operands_.query, args, piece, first_row());
@@ -42,10 +54,11 @@ class math_group {
 
     MLA_NO_UNROLL
     for (int first = arch::uniform(piece.begin); first < end; first += tile_tokens) {
-      tile_notes<Config>& notes = shared_.notes[ring_.stage];
-      notes.filled.wait(ring_.lap);
+      tile_notes<Config>& notes = shared_.notes[ring_.slot];
+      notes.filled[place_.lane % tile_slices].wait(ring_.lap);
+      arch::sync_wave();
       if constexpr (products::reads_tile_in_place) arch::publish_to_products();
-      const products tile(shared_.tiles[ring_.stage], notes, operands_, unpack_scales(notes));
+      const products tile(shared_.tiles[ring_.slot], notes, operands_, unpack_scales(notes));
 
       fragment scores;
       tile.score(scores);
@@ -56,7 +69,8 @@ class math_group {
       share_weights(tile, scores);
       tile.accumulate(output_);
 
-      notes.drained.arrive_as_wave();
+      arch::sync_wave();
+      if (place_.lane < tile_slices) notes.drained[place_.lane].arrive();
       ring_.advance();
     }
   }
@@ -64,7 +78,8 @@ class math_group {
   /// The output is transposed through shared memory, half of the rows at a time, so that a warp hands out
   /// neighbouring columns of one row.
   template <class Visit>
-  MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
+  MLA_DEVICE void for_each_output(const decode_args<Config>& args, const piece& piece, Visit visit) {
+    const float scale = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
     constexpr int row_quads = Config::latent / 4;
     share_sums();
     MLA_UNROLL
@@ -81,8 +96,7 @@ class math_group {
         const vec<float, 4> sums = exchange_.by_wave[first + row];
         const softmax_row total{exchange_.row_max[first + row], (sums[0] + sums[1]) + (sums[2] + sums[3])};
         const auto values = *reinterpret_cast<const vec<float, 4>*>(&staged(row, column));
-        visit(first_row() + first + row, column, scaled(values, total.normaliser() * output_scale_),
-              total.lse());
+        visit(first_row() + first + row, total.lse())(column, scaled(values, total.normaliser() * scale));
       }
       sync();
     }
@@ -90,7 +104,7 @@ class math_group {
 
  private:
   [[nodiscard]] MLA_DEVICE int first_row() const { return group_ * Rows; }
-  MLA_DEVICE void sync() const { arch::sync_warpgroup(group_); }
+  MLA_DEVICE void sync() const { arch::sync_threads<arch::warpgroup_size>(1 + group_); }
 
   MLA_DEVICE void reset() {
     MLA_UNROLL
@@ -108,8 +122,7 @@ class math_group {
       scale_copy_ ^= 1;
       auto& table = exchange_.scales[scale_copy_];
       const int token = (16 * place_.wave) + (place_.lane % 16);
-      const auto* stored =
-          reinterpret_cast<const typename ops::scale_type*>(notes.scales[token]) + notes.scale_offset[token];
+      const auto* stored = notes.scales(token);
       MLA_UNROLL
       for (int pair = 0; pair < ops::scale_count; pair += 2) {
         const int block = pair + (place_.lane / 16);
@@ -237,15 +250,14 @@ class math_group {
     }
   }
 
+  int group_ = arch::uniform(arch::thread_index() / arch::warpgroup_size);
   Storage& shared_;
   group_operands<Config, Rows>& operands_;
   group_exchange<Config, Rows>& exchange_;
-  int group_;
   fragment_place place_;
-  ring_position<Stages> ring_;
+  ring_position<Storage::stages> ring_;
   int scale_copy_ = 0;
 
-  float output_scale_ = 1.0F;
   softmax_row softmax_[own_rows];
   fragment output_[products::output_tiles];
 };

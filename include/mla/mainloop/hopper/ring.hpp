@@ -1,0 +1,89 @@
+// The rings in shared memory through which the loader feeds the math warps: cache tiles, and pieces.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/arch/nvidia/wgmma.hpp"
+#include "mla/mainloop/hopper/operands.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail::hopper {
+
+inline constexpr int tile_tokens = 64;
+inline constexpr int slice_tokens = 16;  // a tile is filled and freed in slices, one to each loader warp
+inline constexpr int tile_slices = tile_tokens / slice_tokens;
+inline constexpr int cache_block_bytes = tile_tokens * arch::block_row_bytes;
+
+/// Placeholder for an array that a format does not need.
+struct nothing {};
+template <bool Needed, class T>
+using only_if = std::conditional_t<Needed, T, nothing>;
+
+/// The rows of one tile as swizzled blocks of [64 tokens, 128 bytes]: the latent part's, then one for the
+/// rope.
+template <class Config>
+struct alignas(1024) cache_tile {
+  static constexpr int latent_blocks = operands<Config>::latent_bytes / arch::block_row_bytes;
+  unsigned char blocks[latent_blocks + (Config::rope > 0 ? 1 : 0)][cache_block_bytes];
+
+  /// Where a byte of a token's row lies.
+  MLA_DEVICE static int offset(int token, int byte) {
+    return (byte / arch::block_row_bytes * cache_block_bytes) +
+           arch::swizzled(token, byte / arch::chunk_bytes % arch::block_chunks) + (byte % arch::chunk_bytes);
+  }
+};
+
+/// What goes with a cache tile.
+template <class Config>
+struct alignas(16) tile_notes {
+  using ops = operands<Config>;
+  /// A token's scales are copied as the aligned words that cover them.
+  static constexpr int scale_words = ceil_div(ops::scale_bytes + (ops::scales_values ? 3 : 0), 4);
+
+  float mask[tile_tokens];  // see token_mask()
+  only_if<(ops::scale_count > 0), std::uint32_t[tile_tokens][max(scale_words, 1)]> scale_bytes;
+  only_if<ops::scales_values, std::uint8_t[tile_tokens]> scale_offset;  // of the first, in its word
+  arch::mbarrier filled[tile_slices];
+  arch::mbarrier drained[tile_slices];
+
+  [[nodiscard]] MLA_DEVICE const typename ops::scale_type* scales(int token) const {
+    const auto* first = reinterpret_cast<const typename ops::scale_type*>(scale_bytes[token]);
+    if constexpr (ops::scales_values) first += scale_offset[token];
+    return first;
+  }
+};
+
+/// The loader works out the pieces and passes them on. Keeping the schedule out of the math warps leaves
+/// their registers to the sums.
+struct piece_slot {
+  detail::piece piece;  // with no rows, the end
+  arch::mbarrier filled;
+  arch::mbarrier drained;
+};
+inline constexpr int piece_slots = 4;
+
+/// `Math` is what the math warps keep for themselves.
+template <class Config, class Math, int Stages>
+struct shared_storage {
+  static constexpr int stages = Stages;
+  cache_tile<Config> tiles[Stages];
+  Math math;
+  tile_notes<Config> notes[Stages];
+  piece_slot pieces[piece_slots];
+};
+
+template <int Slots>
+struct ring_position {
+  int slot = 0;
+  int lap = 0;  // its parity
+
+  MLA_DEVICE void advance() {
+    if (++slot == Slots) {
+      slot = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+}  // namespace mla::detail::hopper
