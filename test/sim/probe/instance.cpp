@@ -83,7 +83,7 @@ bool try_schedule(call_shape shape) {
 
   using loop = detail::select_mainloop<config, detail::arch::compiled_target, automatic>;
   std::printf("row_bytes %d\nlatent %d\nthreads %d\nlds_bytes %d\nworkgroups_per_cu %d\n", layout::bytes,
-              config::latent, plan.threads, plan.shared_bytes, detail::grid_per_cu<loop>());
+              config::latent, plan.threads, plan.shared_bytes, loop::workgroups_per_cu);
   run({plan.workgroups, plan.threads, static_cast<std::size_t>(plan.shared_bytes)}, [&] {
     const block::share share = block::decode<config>(args, plan).schedule();
     if (here().thread != 0) return;
