@@ -65,8 +65,14 @@ MLA_DEVICE void sync_workgroup() { __syncthreads(); }
 /// No instruction: the compiler's scheduler moves nothing across this point.
 MLA_DEVICE void hold_order() { __builtin_amdgcn_sched_barrier(0); }
 
-/// No instruction: `word` is computed, and any load behind it waited for, before this point.
-MLA_DEVICE void settle(std::uint32_t& word) { asm volatile("" : "+v"(word)); }
+/// No instruction: `value` is computed, and any load behind it waited for, before this point.
+template <class T>
+MLA_DEVICE void settle(T& value) {
+  asm volatile("" : "+v"(value));
+}
+
+/// The same, into the half of the register file that only matrix and memory instructions can use.
+MLA_DEVICE void settle_for_matrix(std::uint32_t& word) { asm volatile("" : "+a"(word)); }
 
 /// No instruction: keeps a branch a branch, and marks it in the assembly as one that few steps take.
 MLA_DEVICE void rare_path() { asm volatile("; rare path"); }

@@ -86,7 +86,10 @@ class query_plane {
             } else {
               operand[word] = rounded[w];
             }
-            arch::settle(operand[word]);
+            if (term == 0 || fp8_float<key>)
+              arch::settle_for_matrix(operand[word]);
+            else
+              arch::settle(operand[word]);
           }
           const vec<float, 4> taken = to_floats<key>(operand, quad);
           MLA_UNROLL

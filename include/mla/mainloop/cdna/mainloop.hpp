@@ -42,8 +42,10 @@ class pipeline {
     loader_.start();
     loader_.wait();
     arch::sync_workgroup();
-    while (steps(std::make_integer_sequence<int, loader::phases>{})) {
-    }
+    // The inner steps have no exit: with one, the compiler loses count of the loads and waits for them all.
+    while (end_ - first_ > (loader::phases - 1) * Layout::tokens)
+      steps(std::make_integer_sequence<int, loader::phases>{});
+    last_steps(std::make_integer_sequence<int, loader::phases - 1>{});
     loader_.finish();
     scorer_.finish();
     arch::sync_workgroup();
@@ -51,26 +53,29 @@ class pipeline {
   }
 
  private:
-  /// Returns whether tokens remain.
-  MLA_DEVICE bool step(int phase) {
+  MLA_DEVICE void step(int phase) {
     const auto scores = scorer_.score(loader_.current(), first_);
     const auto values = output_.read_values(loader_.current());
     arch::sync_workgroup();  // the maxima are raised, and the tile is read
 
-    loader_.advance(phase);
+    const auto maxima = output_.read_maxima(shared_);
     scorer_.publish(scores);
-    output_.follow_maxima(shared_);
+    loader_.advance(phase);
     loader_.wait();
     arch::sync_workgroup();  // the probabilities are written, and so is the next tile
 
-    output_.accumulate(shared_, values);
+    output_.accumulate(shared_, values, maxima);
     first_ += Layout::tokens;
-    return first_ < end_;
   }
 
   template <int... Phase>
-  MLA_DEVICE bool steps(std::integer_sequence<int, Phase...> /*phases*/) {
-    return (step(Phase) && ...);
+  MLA_DEVICE void steps(std::integer_sequence<int, Phase...> /*phases*/) {
+    (step(Phase), ...);
+  }
+
+  template <int... Phase>
+  MLA_DEVICE void last_steps(std::integer_sequence<int, Phase...> /*phases*/) {
+    ((first_ < end_ ? step(Phase) : void()), ...);
   }
 
   typename Layout::storage& shared_;

@@ -17,31 +17,23 @@ class output_strip {
 
  public:
   using values = value_strip<Layout>;
+  using row_maxima = vec<float, Layout::row_groups>;
 
   [[nodiscard]] MLA_DEVICE values read_values(const typename Layout::tile_type& tile) const {
     return {tile, strip_};
   }
 
-  /// Rescales to the rows' maxima as they now stand.
-  MLA_DEVICE void follow_maxima(const storage& shared) {
-    float maxima[Layout::row_groups];
-    bool raised = false;
+  /// Call it while no scorer is raising them.
+  [[nodiscard]] MLA_DEVICE static row_maxima read_maxima(const storage& shared) {
+    row_maxima maxima;
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
+    for (int group = 0; group < Layout::row_groups; ++group)
       maxima[group] = arch::lds_load<float>(&shared.maxima[row(group)]);
-      raised |= maxima[group] != softmax_[group].max;
-    }
-    if (!arch::any_lane(raised)) return;
-    arch::rare_path();
-    MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
-      const float factor = softmax_[group].raise(maxima[group]);
-      MLA_UNROLL
-      for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
-    }
+    return maxima;
   }
 
-  MLA_DEVICE void accumulate(const storage& shared, const values& strip) {
+  /// Adds the probabilities in LDS, which are relative to `maxima`, times the values.
+  MLA_DEVICE void accumulate(const storage& shared, const values& strip, const row_maxima& maxima) {
     const int copy = strip_ * Layout::weight_copies / Layout::shape.waves;
     operand weights[Layout::row_groups];
     MLA_UNROLL
@@ -52,6 +44,7 @@ class output_strip {
             arch::lds_load<fragment<weight>>(&shared.weights[copy][group][span][arch::lane_index()]);
       }
     }
+    rescale(maxima);
     MLA_UNROLL
     for (int p = 0; p < products; ++p) {
       operand columns;
@@ -75,7 +68,7 @@ class output_strip {
     }
   }
 
-  /// Calls visit(row, column, values, lse) for the rows below `rows`, with the values times `scale`.
+  /// Calls visit(row, lse)(column, values) for the rows below `rows`, with the values times `scale`.
   template <class Visit>
   MLA_DEVICE void for_each(int rows, float scale, Visit& visit) const {
     const float unit = scale * power_of_two(-Layout::latent::exponent - Layout::weight_exponent);
@@ -83,17 +76,31 @@ class output_strip {
     for (int group = 0; group < Layout::row_groups; ++group) {
       if (row(group) >= rows) continue;
       const float factor = softmax_[group].normaliser() * unit;
-      const float lse = softmax_[group].lse();
+      const auto visit_quad = visit(row(group), softmax_[group].lse());
       MLA_UNROLL
       for (int index = 0; index < products; ++index) {
-        visit(row(group), (strip_ * Layout::strip_columns) + values::column(index),
-              scaled(values::quad(sums_[group], index), factor), lse);
+        visit_quad((strip_ * Layout::strip_columns) + values::column(index),
+                   scaled(values::quad(sums_[group], index), factor));
       }
     }
   }
 
  private:
   MLA_DEVICE static int row(int group) { return (group * group_rows) + arch::lane_in_group(); }
+
+  MLA_DEVICE void rescale(const row_maxima& maxima) {
+    bool raised = false;
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) raised |= maxima[group] != softmax_[group].max;
+    if (!arch::any_lane(raised)) return;
+    arch::rare_path();
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      const float factor = softmax_[group].raise(maxima[group]);
+      MLA_UNROLL
+      for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
+    }
+  }
 
   int strip_ = arch::wave_index();
   softmax_row softmax_[Layout::row_groups];

@@ -34,23 +34,19 @@ class scorer {
   [[nodiscard]] MLA_DEVICE scores score(const typename Layout::tile_type& tile, int first) const {
     scores result{};
     if (!takes_part()) return result;
+    const auto masks = read_masks(tile, first);
     float largest = softmax_.max;
     MLA_UNROLL
     for (int b = 0; b < Layout::share_blocks; ++b) {
-      const int token = (block(b) * block_tokens) + (4 * arch::lane_group());
-      const auto masks = arch::lds_load<vec<float, 4>>(&tile.masks[token]);
       if constexpr (Layout::scales_sums) {
         MLA_UNROLL
         for (int t = 0; t < 4; ++t)
-          result.scales[b][t] = arch::lds_load<vec<float, 4>>(&tile.scales[token + t]);
+          result.scales[b][t] = arch::lds_load<vec<float, 4>>(&tile.scales[token(b) + t]);
       }
       const accumulator dots = query_.dots(tile, block(b), result.scales[b]);
       MLA_UNROLL
       for (int t = 0; t < 4; ++t) {
-        // Added, not selected, so that the NaN of a corrupt entry reaches every row.
-        const float causal_mask =
-            paging_of<config>::per_query_token || t < visible_ - first - token ? 0.0F : -infinity;
-        result.logits[b][t] = to_logit_(dots[t], masks[t] + causal_mask);
+        result.logits[b][t] = to_logit_(dots[t], masks[b][t]);
         largest = arch::fmax(largest, result.logits[b][t]);
       }
     }
@@ -97,6 +93,29 @@ class scorer {
     return Layout::all_waves_score || share() < Layout::token_shares;
   }
   [[nodiscard]] MLA_DEVICE int block(int index) const { return (share() * Layout::share_blocks) + index; }
+
+  /// The first of this lane's four tokens in a block.
+  [[nodiscard]] MLA_DEVICE int token(int index) const {
+    return (block(index) * block_tokens) + (4 * arch::lane_group());
+  }
+
+  /// The table's masks, and the causal one.
+  [[nodiscard]] MLA_DEVICE auto read_masks(const typename Layout::tile_type& tile, int first) const {
+    vec<vec<float, 4>, Layout::share_blocks> masks;
+    MLA_UNROLL
+    for (int b = 0; b < Layout::share_blocks; ++b)
+      masks[b] = arch::lds_load<vec<float, 4>>(&tile.masks[token(b)]);
+    if (!paging_of<config>::per_query_token && arch::any_lane(first + Layout::tokens > visible_)) {
+      arch::rare_path();
+      MLA_UNROLL
+      for (int b = 0; b < Layout::share_blocks; ++b) {
+        // Added, not selected, so that the NaN of a corrupt entry reaches every row.
+        MLA_UNROLL
+        for (int t = 0; t < 4; ++t) masks[b][t] += first + token(b) + t < visible_ ? 0.0F : -infinity;
+      }
+    }
+    return masks;
+  }
 
   /// In the second product a lane group has eight tokens of a span, so this lane's four are half a fragment.
   [[nodiscard]] MLA_DEVICE void* weights_place(int copy, int block) const {

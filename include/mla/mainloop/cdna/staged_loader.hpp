@@ -138,8 +138,16 @@ class staged_loader {
     MLA_UNROLL
     for (int pass = 0; pass < Layout::passes; ++pass) {
       staged_row& row = rows[pass];
-      const row_source source = rows_.source(row.entry, next_ + loaded_token<Layout>(pass));
+      row_source source = rows_.source(row.entry, next_ + loaded_token<Layout>(pass));
+      // The old entry must be done with, or the new one gets another register, and the move back waits for
+      // it.
+      arch::settle(source.mask);
+      arch::settle(source.latent);
+      if constexpr (Layout::has_rope) arch::settle(source.rope);
+      if constexpr (Layout::row::scale_count > 0) arch::settle(source.scales);
+      arch::hold_order();
       load_entry(row, next_ + (Layout::stages * Layout::tokens), pass);
+      arch::hold_order();
       row.mask = source.mask;
       row.latent.load(source.latent, source.scales);
       if constexpr (Layout::has_rope) row.rope.load(source.rope, source.scales);

@@ -59,7 +59,9 @@ inline void* lds_base() { return sim::lds_base(); }
 
 inline void sync_workgroup(sim::site where = sim::site::current()) { sim::barrier(where); }
 inline void hold_order() {}
-inline void settle(std::uint32_t& /*word*/) {}
+template <class T>
+void settle(T& /*value*/) {}
+inline void settle_for_matrix(std::uint32_t& /*word*/) {}
 inline void rare_path(sim::site where = sim::site::current()) { sim::enter_rare_path(where); }
 
 // ---- Lanes
