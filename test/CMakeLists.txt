@@ -14,6 +14,7 @@ add_library(mla_suite OBJECT suite/accuracy.cpp suite/calls.cpp suite/corruption
                              suite/schedules.cpp suite/shapes.cpp suite/suite.cpp)
 target_link_libraries(mla_suite PUBLIC mla_test_support PRIVATE mla_warnings)
 target_compile_options(mla_suite PRIVATE -O0)
+set_target_properties(mla_suite PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 # mla_add_test_program(<target> <backend> [SIMULATED] [<source>...])
 # A GoogleTest program with support/backend.hpp. SIMULATED, with backend cpu, gives the GPU's version of that to
@@ -68,3 +69,10 @@ foreach(backend IN LISTS MLA_BACKENDS)
   mla_add_suite(suite_${backend} ${backend} CONFIGS ${MLA_TEST_CONFIGS})
   mla_add_gtest(suite.${backend} suite_${backend})
 endforeach()
+
+if("cpu" IN_LIST MLA_BACKENDS)
+  add_subdirectory(sim)
+endif()
+
+add_subdirectory(elementwise)
+add_subdirectory(programs)

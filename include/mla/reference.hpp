@@ -11,6 +11,7 @@
 #include <numeric>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "mla/cpu/threads.hpp"
@@ -47,7 +48,9 @@ namespace mla::detail::oracle {
 inline double dot(std::span<const double> a, std::span<const double> b) {
   std::array<double, 8> sums{};
   for (std::size_t i = 0; i < a.size(); i += sums.size()) {
-    for (std::size_t j = 0; j < sums.size(); ++j) sums[j] += a[i + j] * b[i + j];
+    [&]<std::size_t... J>(std::index_sequence<J...>) {
+      ((sums[J] += a[i + J] * b[i + J]), ...);
+    }(std::make_index_sequence<8>{});
   }
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
@@ -87,6 +90,21 @@ inline double log_sum_exp(const std::vector<double>& logits) {
   return largest + std::log(sum);
 }
 
+/// Rows that are added to the result in one pass over it.
+inline constexpr std::size_t block_tokens = 4;
+
+/// Rows beyond the weights count for nothing.
+inline void accumulate(std::span<const double> weights,
+                       const std::array<std::vector<double>, block_tokens>& rows, reference::row& result) {
+  std::array<double, block_tokens> w{};
+  std::copy(weights.begin(), weights.end(), w.begin());
+  for (std::size_t i = 0; i < result.out.size(); ++i) {
+    const std::array terms{w[0] * rows[0][i], w[1] * rows[1][i], w[2] * rows[2][i], w[3] * rows[3][i]};
+    result.out[i] += terms[0] + terms[1] + terms[2] + terms[3];
+    result.magnitude[i] += std::abs(terms[0]) + std::abs(terms[1]) + std::abs(terms[2]) + std::abs(terms[3]);
+  }
+}
+
 inline std::vector<reference::row> attend(const call& args, const head_group& group, const slot_list& slots) {
   const double start = slots ? 0.0 : nan;
   const std::vector<double> blank(args.latent, start);
@@ -106,16 +124,13 @@ inline std::vector<reference::row> attend(const call& args, const head_group& gr
     }
   }
 
-  std::vector<double> row(args.latent + args.rope);
-  for (std::size_t t = 0; t < slots->size(); ++t) {
-    read_row(args, (*slots)[t], row);
+  std::array<std::vector<double>, block_tokens> rows;
+  rows.fill(std::vector<double>(args.latent + args.rope));
+  for (std::size_t first = 0; first < slots->size(); first += block_tokens) {
+    const std::size_t count = std::min(block_tokens, slots->size() - first);
+    for (std::size_t t = 0; t < count; ++t) read_row(args, (*slots)[first + t], rows[t]);
     for (std::size_t h = 0; h < results.size(); ++h) {
-      const double weight = weights[h][t];
-      for (std::size_t i = 0; i < args.latent; ++i) {
-        const double term = weight * row[i];
-        results[h].out[i] += term;
-        results[h].magnitude[i] += std::abs(term);
-      }
+      accumulate(std::span(weights[h]).subspan(first, count), rows, results[h]);
     }
   }
   return results;
@@ -197,7 +212,10 @@ inline finding judge_group(const call& args, reference::data values, const head_
 }
 
 inline std::vector<head_group> groups_of(const call& args, std::span<const int> requests) {
-  constexpr int group_heads = 16;
+  // Smaller groups decode the cache more often, but give every thread some work.
+  const std::int64_t tokens_judged = requests.empty() ? args.tokens : std::ssize(requests);
+  const auto group_heads =
+      static_cast<int>(std::clamp<std::int64_t>(tokens_judged * args.heads / thread_count(automatic), 2, 16));
   std::vector<int> all(requests.empty() ? static_cast<std::size_t>(args.batch) + 1 : 0);
   std::iota(all.begin(), all.end(), 0);
   std::vector<head_group> groups;

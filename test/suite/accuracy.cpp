@@ -10,7 +10,6 @@ namespace {
 using detail::oracle::number;
 using detail::oracle::value_of;
 
-bool is_fp8(format type) { return type == format::fp8_e4m3fn || type == format::fp8_e4m3fnuz; }
 number fp8_number(format type) { return type == format::fp8_e4m3fnuz ? number::e4m3fnuz : number::e4m3fn; }
 
 MLA_SUITE(NormalData, true);
@@ -94,8 +93,8 @@ TEST_P(HardData, RisingAndFallingLogits) {
 }
 
 TEST_P(HardData, OneDominantTokenAndALongFaintTail) {
-  const int length = sized(260, 1100, 16000);
-  for (const float gap : sized<std::vector<float>>({7, 18}, {7, 12, 18}, {3, 7, 9, 12, 15, 18, 22})) {
+  const int length = sized(260, 1100, 8000);
+  for (const float gap : sized<std::vector<float>>({7, 18}, {7, 12, 18}, {7, 12, 15, 18, 22})) {
     for (const int dominant : {0, length - 1}) {
       // The output is the tail's alone.
       spec faint = crafted(

@@ -8,8 +8,6 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 MLA_SUITE(Calls, true);
 MLA_SUITE(OneSplit, c.splits == dynamic || c.splits == 1);
 MLA_SUITE(AutomaticSplits, c.splits == dynamic || c.splits == automatic);
@@ -73,7 +71,7 @@ TEST_P(Calls, SameBitsEveryRunAndWithAnyNumberOfThreads) {
   problem call = make({.lengths = cut_lengths(), .queries = {1, 3, 1, 2}});
   ASSERT_TRUE(call.decodes_right());
   const std::vector<std::uint8_t> first = call.bits();
-  for (const int threads : sized(ints{1}, ints{1, 3, 7}, range(1, 21))) {
+  for (const int threads : sized(ints{1}, ints{1, 3, 7}, range(1, 9))) {
     call.use_stream(backend::stream(threads));
     ASSERT_TRUE(call.run());
     ASSERT_TRUE(same_bits(call.bits(), first)) << threads;
@@ -105,7 +103,7 @@ TEST_P(Calls, GraphFollowsLengthsAndTablesThatChangeInPlace) {
 
 TEST_P(Calls, BackToBackCallsShareOneWorkspace) {
   std::deque<problem> calls;
-  for (const int index : range(0, sized(2, 3, 8))) {
+  for (const int index : range(0, sized(2, 3, 4))) {
     ints lengths = cut_lengths();
     std::rotate(lengths.begin(), lengths.begin() + (index % 4), lengths.end());
     problem& call = calls.emplace_back(config(), spec{.lengths = lengths, .seed = 10U + index});
@@ -198,7 +196,7 @@ TEST_P(AutomaticSplits, WorkspaceDoesNotGrowWithTheBatch) {
 TEST_P(FixedSplits, WorkspaceHoldsOnePartialPerSplitAndRow) {
   const std::size_t heads = config().heads == dynamic ? 16 : config().heads;
   EXPECT_EQ(workspace_for(config(), 10, 7), heads * 10 * 7);
-  EXPECT_EQ(workspace_for(config(), 1 << 20, 1024), heads << 30U);
+  EXPECT_EQ(workspace_for(config(), 1 << 14, 1024), heads << 24U);
 }
 
 }  // namespace

@@ -7,8 +7,6 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 constexpr int most = std::numeric_limits<int>::max();
 constexpr int least = std::numeric_limits<int>::min();
 

@@ -63,6 +63,12 @@ TEST_P(Refusals, Sizes) {
   expect_refusal("heads: must be from 1 to 256", [](arguments& a) { a.heads = 257; });
   expect_refusal("splits: must be mla::automatic or from 1 to 1024", [](arguments& a) { a.splits = -1; });
   expect_refusal("splits: must be mla::automatic or from 1 to 1024", [](arguments& a) { a.splits = 1025; });
+  if (config().splits == dynamic) {
+    expect_refusal("splits: times tokens times heads must be at most 2^30", [](arguments& a) {
+      a.tokens = a.batch = 1 << 21;
+      a.splits = 1024;
+    });
+  }
   expect_refusal("cache.pages: must not be negative", [](arguments& a) { a.pages = -1; });
   expect_refusal("cache.page_size: must be at least 1", [](arguments& a) { a.page_size = 0; });
   if (config().heads != dynamic)

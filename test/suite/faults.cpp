@@ -10,8 +10,6 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 constexpr double nothing_seen = -std::numeric_limits<double>::infinity();
 
 MLA_SUITE(KnownFaults, true);

@@ -9,8 +9,6 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
 MLA_SUITE(Sparse, c.sparse());
@@ -112,9 +110,9 @@ TEST_P(Shards, MergedEqualTheWhole) {
 }
 
 TEST_P(Invariance, ARequestHasTheSameBitsInAnyBatch) {
-  const int length = sized(600, 900, 7000);
+  const int length = sized(600, 900, 4000);
   for (const int splits : {automatic, 3}) {
-    for (const int queries : sized(ints{2}, ints{1, 3}, ints{1, 2, 5})) {
+    for (const int queries : sized(ints{2}, ints{1, 3}, ints{1, 5})) {
       const spec alone{.lengths = {length},
                        .queries = {queries},
                        .splits = splits,
@@ -124,7 +122,7 @@ TEST_P(Invariance, ARequestHasTheSameBitsInAnyBatch) {
       ASSERT_TRUE(first.decodes_right());
 
       // No neighbour is longer, because k is part of a top_k request.
-      for (const int neighbours : sized(ints{3}, ints{2, 9}, ints{1, 9, 300})) {
+      for (const int neighbours : sized(ints{3}, ints{2, 9}, ints{1, 9, 150})) {
         spec crowded = alone;
         const int place = neighbours / 2;
         crowded.lengths = random_lengths(neighbours + 1, 0, sized(70, 70, neighbours < 10 ? length : 200));

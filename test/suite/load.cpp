@@ -11,8 +11,6 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 MLA_SUITE(Load, environment_number("MLA_TEST_LOAD") == 1U);
 
 TEST_P(Load, PoolOver32GiB) {

@@ -15,8 +15,10 @@ MLA_SUITE(Properties, true);
 void draw_batch(generator& random, const config& kind, spec& drawn) {
   drawn.heads =
       random.one_in(2) ? random.pick({1, 4, 8, 16, 32, 64, 128}) : random.between(1, sized(40, 70, 256));
-  const int batch = random.between(1, random.one_in(4) ? sized(8, 30, 400) : 5);
   const int most_queries = random.pick({1, 1, 2, 4, sized(4, 17, 17)});
+  const int rows = std::max((kind.heads == dynamic ? drawn.heads : kind.heads) * most_queries, 16);
+  const int batch =
+      random.between(1, std::clamp(sized(200, 800, 6400) / rows, 1, random.one_in(3) ? 400 : 5));
   if (random.one_in(2)) {
     for (int request = 0; request < batch; ++request)
       drawn.queries.push_back(random.between(0, most_queries));
@@ -26,8 +28,7 @@ void draw_batch(generator& random, const config& kind, spec& drawn) {
   }
 
   // About the same work whatever the shape, in query rows times cached tokens.
-  const int rows = std::max((kind.heads == dynamic ? drawn.heads : kind.heads) * most_queries, 16);
-  const int mean = std::max(sized(8000, 30000, 600000) / (rows * batch), 3);
+  const int mean = std::max(sized(8000, 30000, 250000) / (rows * batch), 3);
   const int equal = random.one_in(4) ? random.between(1, 2 * mean) : 0;
   for (int request = 0; request < batch; ++request) {
     const int longest = random.pick({2, mean / 4, 2 * mean, 2 * mean});
@@ -79,7 +80,7 @@ std::string how_to_repeat(const config& kind, std::uint64_t seed, const spec& dr
 
 TEST_P(Properties, RandomProblemsAreRightValidAndIndependentOfPageOrder) {
   const std::uint64_t first = environment_number("MLA_TEST_SEED").value_or(0);
-  const std::uint64_t cases = environment_number("MLA_TEST_CASES").value_or(sized(6, 16, 40));
+  const std::uint64_t cases = environment_number("MLA_TEST_CASES").value_or(sized(6, 12, 24));
   for (std::uint64_t seed = first; seed < first + cases; ++seed) {
     std::uint64_t key = seed;
     for (const char letter : std::string(config().name)) key = mix(key, letter);

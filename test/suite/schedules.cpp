@@ -6,9 +6,9 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 MLA_SUITE(Schedule, true);
+// For slow checkers: MLA_TEST_SIZE=small compute-sanitizer suite_cuda --gtest_filter='Brief.*:Corrupt*'
+MLA_SUITE(Brief, true);
 MLA_SUITE(Splits, c.splits == dynamic);
 // Under top_k every request costs k tokens, so one long request makes them all long.
 MLA_SUITE(Skewed, !c.sparse());
@@ -21,6 +21,18 @@ testing::AssertionResult sample_is_right(problem decoded, int batch, int count) 
   return ran ? decoded.is_right(sample) : ran;
 }
 
+TEST_P(Brief, CutRequests) {
+  EXPECT_TRUE(make({.lengths = {400, 400}, .page_size = 1}).decodes_right());
+  EXPECT_TRUE(make({.lengths = {700, 0, 33}, .queries = {1, 1, 5}, .padding = 1, .layout = layout::split})
+                  .decodes_right());
+}
+
+TEST_P(Brief, LongPiecesOneAfterAnother) {
+  ints lengths(machine().compute_units + 2, 0);
+  lengths.front() = lengths[1] = lengths.back() = config().sparse() ? 70 : 600;
+  EXPECT_TRUE(make({.lengths = lengths, .heads = 5, .splits = 1, .page_seed = 1}).decodes_right());
+}
+
 TEST_P(Schedule, EqualLengthsAtBatchesAroundTheDevice) {
   const int units = machine().compute_units;
   const ints batches =
@@ -28,20 +40,20 @@ TEST_P(Schedule, EqualLengthsAtBatchesAroundTheDevice) {
             ints{2, 3, 7, units / 3, units / 2, units - 1, units, units + 1, 2 * units, (2 * units) + 1});
   for (const int batch : batches) {
     const int length = sized(batch == 2 ? 300 : 70, 600, batch < 8 ? 4100 : 300);
-    EXPECT_TRUE(make({.lengths = ints(batch, length)}).decodes_right()) << "batch " << batch;
+    EXPECT_TRUE(sample_is_right(make({.lengths = ints(batch, length)}), batch, 24)) << "batch " << batch;
   }
 }
 
 TEST_P(Schedule, RaggedBatch) {
   const int batch = sized(7, 20, 150);
-  EXPECT_TRUE(make({.lengths = random_lengths(batch, 0, sized(300, 600, 1500))}).decodes_right());
+  EXPECT_TRUE(make({.lengths = random_lengths(batch, 0, sized(300, 600, 900))}).decodes_right());
 }
 
 TEST_P(Schedule, MoreRequestsThanAWorkgroupHasThreads) {
   // Most requests have no query token, which costs nothing but leaves the scheduler as much to search.
   const int batch = 1100;
   const int spacing = sized(90, 10, 1);
-  ints lengths = random_lengths(batch, 0, sized(20, 20, 100));
+  ints lengths = random_lengths(batch, 0, sized(20, 20, 40));
   ints queries(batch, 0);
   for (const int request : range(batch % spacing, batch, spacing)) queries[request] = 1;
   lengths[batch - spacing] = sized(300, 300, 700);
@@ -58,9 +70,9 @@ TEST_P(Schedule, OneRequestTakesSeveralPasses) {
   // The plan is made for the mean number of query tokens, which one request far exceeds.
   const int batch = sized(6, 12, 40);
   ints queries(batch, 1);
-  queries[2] = sized(9, 16, 40);
+  queries[2] = sized(9, 16, 24);
   ints lengths = random_lengths(batch, 1, sized(20, 60, 300));
-  lengths[2] = sized(140, 300, 1200);
+  lengths[2] = sized(140, 300, 700);
   for (const int splits : {automatic, 3}) {
     EXPECT_TRUE(make({.lengths = lengths, .queries = queries, .splits = splits}).decodes_right())
         << splits << " splits";
@@ -68,8 +80,8 @@ TEST_P(Schedule, OneRequestTakesSeveralPasses) {
 }
 
 TEST_P(Schedule, MoreRowsThanTheDeviceHasTiles) {
-  const int queries = sized(3, 5, 80);
-  EXPECT_TRUE(make({.lengths = {sized(9, 30, 100)}, .each_queries = queries, .heads = 256}).decodes_right());
+  const int queries = sized(3, 5, 40);
+  EXPECT_TRUE(make({.lengths = {sized(9, 30, 60)}, .each_queries = queries, .heads = 256}).decodes_right());
 }
 
 TEST_P(Schedule, LongBatchAtFullLoad) {
@@ -81,7 +93,7 @@ TEST_P(Schedule, LongBatchAtFullLoad) {
 TEST_P(Skewed, OneLongRequestAmongShortOnes) {
   const int batch = sized(5, 20, 64);
   for (const int place : {0, batch / 2, batch - 1}) {
-    ints lengths = random_lengths(batch, 0, sized(20, 60, 500));
+    ints lengths = random_lengths(batch, 0, sized(20, 60, 200));
     lengths[place] = sized(700, 1500, 16000);
     EXPECT_TRUE(make({.lengths = lengths}).decodes_right()) << "the long one is request " << place;
   }

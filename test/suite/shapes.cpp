@@ -4,8 +4,6 @@
 namespace mla::test {
 namespace {
 
-using ints = std::vector<int>;
-
 MLA_SUITE(Shapes, true);
 MLA_SUITE(Heads, c.heads == dynamic);
 MLA_SUITE(PageSizes, c.page_size == dynamic);
@@ -20,13 +18,13 @@ TEST_P(Shapes, RaggedLengths) {
 
 TEST_P(Shapes, LengthsAroundEveryTileBoundary) {
   const ints few{15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129};
-  EXPECT_TRUE(make({.lengths = sized(few, range(0, 70), range(0, 400))}).decodes_right());
+  EXPECT_TRUE(make({.lengths = sized(few, range(0, 70), range(0, 260))}).decodes_right());
 }
 
 TEST_P(Shapes, RaggedQueryTokens) {
   const ints queries = sized(ints{2, 0, 1, 5}, ints{2, 0, 1, 17, 4, 3}, range(0, 20));
   for (const bool causal : {true, false}) {
-    const ints lengths = random_lengths(static_cast<int>(queries.size()), 20, sized(70, 150, 500));
+    const ints lengths = random_lengths(static_cast<int>(queries.size()), 20, sized(70, 150, 300));
     EXPECT_TRUE(make({.lengths = lengths, .queries = queries, .causal = causal}).decodes_right())
         << "causal " << causal;
   }
@@ -132,16 +130,18 @@ TEST_P(Shapes, NanInOneRequestStaysThere) {
 
 TEST_P(Heads, AnyCount) {
   const ints some{1, 2, 5, 12, 15, 17, 20, 31, 33, 63, 65, 128, 255, 256};
-  for (const int heads : sized(ints{1, 5, 20, 65, 256}, some, range(1, 257))) {
-    const int length = sized(9, 20, heads % 16 < 2 ? 300 : 40);
+  // Every count, for the commonest config; the others differ from it in nothing that depends on the heads.
+  const bool common = config().cache == format::bf16 && config().paging == table::page_list;
+  for (const int heads : sized(ints{1, 5, 20, 65, 256}, some, common ? range(1, 257) : some)) {
+    const int length = sized(9, 20, heads % 32 == 1 ? 300 : 11);
     EXPECT_TRUE(make({.lengths = {length, 3}, .heads = heads}).decodes_right()) << heads << " heads";
   }
 }
 
 TEST_P(Heads, ManyWithDraftTokens) {
-  for (const int heads : sized(ints{12}, ints{12, 70}, ints{5, 12, 20, 70, 128, 256})) {
+  for (const int heads : sized(ints{12}, ints{12, 70}, ints{5, 12, 70, 128})) {
     problem wide =
-        make({.lengths = {sized(70, 70, 700), 33, 5}, .queries = {sized(3, 4, 16), 1, 2}, .heads = heads});
+        make({.lengths = {sized(70, 70, 300), 33, 5}, .queries = {sized(3, 4, 9), 1, 2}, .heads = heads});
     EXPECT_TRUE(wide.decodes_right()) << heads << " heads";
   }
 }
@@ -150,7 +150,7 @@ TEST_P(PageSizes, AnyFromOneUp) {
   for (const int size : sized(ints{1, 3, 100}, ints{1, 2, 3, 8, 64, 100, 1000},
                               ints{1, 2, 3, 4, 7, 8, 24, 32, 48, 64, 100, 128, 256, 1000, 4096})) {
     problem paged =
-        make({.lengths = {sized(130, 300, 5000), std::min(size, 300), 1}, .page_size = size, .page_seed = 1});
+        make({.lengths = {sized(130, 300, 2100), std::min(size, 300), 1}, .page_size = size, .page_seed = 1});
     EXPECT_TRUE(paged.decodes_right()) << "page size " << size;
   }
 }

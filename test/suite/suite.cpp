@@ -10,7 +10,6 @@ namespace mla::test {
 void PrintTo(const config* value, std::ostream* stream) { *stream << value->name; }
 
 spec config_test::with_scales(spec description) {
-  const auto is_fp8 = [](format type) { return type == format::fp8_e4m3fn || type == format::fp8_e4m3fnuz; };
   if (is_fp8(config().query)) description.q_scale = 0.0153F;
   if (is_fp8(config().cache)) description.cache_scale = 0.0171F;
   return description;

@@ -14,6 +14,10 @@
 
 namespace mla::test {
 
+using ints = std::vector<int>;
+
+inline bool is_fp8(format type) { return type == format::fp8_e4m3fn || type == format::fp8_e4m3fnuz; }
+
 void PrintTo(const config* value, std::ostream* stream);
 
 class config_test : public device_test, public testing::WithParamInterface<const config*> {

@@ -6,8 +6,20 @@
 #include <stdexcept>
 #include <string>
 
+#if __has_include(<malloc.h>)
+#include <malloc.h>
+#endif
+
 namespace mla::test {
 namespace {
+
+/// Problems are megabytes large and short-lived. Fresh pages for each would cost a third of the suite's time.
+void keep_freed_memory() {
+#ifdef M_MMAP_THRESHOLD
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 512 << 20);
+#endif
+}
 
 backend::budget budget_named(const std::string& name) {
   if (name == "small") return backend::budget::small;
@@ -20,6 +32,7 @@ backend::budget budget_named(const std::string& name) {
 
 const backend::properties& machine() {
   static const backend::properties properties = [] {
+    keep_freed_memory();
     backend::properties found = backend::describe();
     if (const char* name = std::getenv("MLA_TEST_SIZE")) found.budget = budget_named(name);
     return found;

@@ -18,8 +18,7 @@ inline constexpr int shares = 128;
 /// The most parts that a request has if it is cut by its own length alone, or else 0.
 template <class Config>
 constexpr int own_parts_limit(const decode_args<Config>& args) {
-  constexpr int invariant_parts = 32;
-  return args.batch_invariant && args.splits == automatic ? invariant_parts : args.splits;
+  return args.batch_invariant && args.splits == automatic ? default_invariant_parts : args.splits;
 }
 
 /// The rows of the workspace.
@@ -59,7 +58,7 @@ class schedule {
     const auto walk = [&](std::int64_t /*thread*/) {
       std::int64_t drawn = next++;
       std::int64_t passed = 0;
-      std::int64_t used_partials = 0;
+      int used_partials = 0;
       for (int index = 0; index < args_.batch; ++index) {
         const request current = describe_request(args_, index);
         const int parts = parts_of(current);
@@ -67,7 +66,7 @@ class schedule {
         for (; drawn < passed + pieces; drawn = next++)
           body(piece_of(current, drawn - passed, used_partials));
         passed += pieces;
-        if (parts > 1) used_partials += std::int64_t{parts} * rows_of(current);
+        if (parts > 1 && limit_ == 0) used_partials += parts * rows_of(current);
       }
     };
     const auto count = static_cast<int>(std::min<std::int64_t>(thread_count(threads), useful_threads_));
@@ -89,8 +88,7 @@ class schedule {
   }
 
   /// Neighbouring numbers read the same tokens. A request's partials are [part, row].
-  [[nodiscard]] piece piece_of(const request& current, std::int64_t number,
-                               std::int64_t used_partials) const {
+  [[nodiscard]] piece piece_of(const request& current, std::int64_t number, int used_partials) const {
     piece result{.request = current};
     result.first_row = static_cast<int>(number % tiles_of(current)) * tile_rows;
     result.rows = std::min(rows_of(current) - result.first_row, tile_rows);
@@ -102,8 +100,7 @@ class schedule {
 
     // Corrupt offsets can give two requests the same query tokens, so a running count could pass the end of a
     // workspace that is sized by the tokens.
-    const std::int64_t first =
-        limit_ == 0 ? used_partials : std::int64_t{current.first_query} * args_.heads * limit_;
+    const int first = limit_ == 0 ? used_partials : current.first_query * args_.heads * limit_;
     result.partial_stride = rows_of(current);
     result.first_partial = first + result.first_row;
     result.second_partial = result.first_partial + result.partial_stride;

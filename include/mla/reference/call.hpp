@@ -307,6 +307,7 @@ inline void read_row(const call& args, std::int64_t slot, std::span<double> valu
       for (double& value : values.subspan(block * args.scale_block, args.scale_block)) value *= scales[block];
     }
   }
+  if (args.cache_scale == 1) return;
   for (double& value : values) value *= args.cache_scale;
 }
 
