@@ -1,0 +1,23 @@
+"""Multi-head latent attention decode for PyTorch, on AMD gfx942 and gfx950, NVIDIA Hopper and the CPU."""
+
+from mla._api import append, decode, merge, quantize, validate
+from mla._jit import include_dir
+from mla._views import BlockTable, Cache, ContextShard, PageList, Rotary, Tile, TopK
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BlockTable",
+    "Cache",
+    "ContextShard",
+    "PageList",
+    "Rotary",
+    "Tile",
+    "TopK",
+    "append",
+    "decode",
+    "include_dir",
+    "merge",
+    "quantize",
+    "validate",
+]

@@ -1,0 +1,244 @@
+"""The public functions. They unpack the views and allocate the results; _ops.py does the rest."""
+
+import math
+from typing import Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from mla import _ops
+from mla._checks import FP8, HALF, as_scale, expect_choice, expect_dtype, expect_pair, expect_tensor
+from mla._views import BlockTable, Cache, ContextShard, PageList, Rotary, Tile, TopK
+
+Query = Tensor | tuple[Tensor, Tensor]
+Pages = PageList | BlockTable | TopK
+LseBase = Literal["e", "2", 2]
+
+
+class _Options(TypedDict, total=False):
+    qo_indptr: Tensor | None
+    causal: bool
+    q_scale: Tensor | float | None
+    num_splits: int | None
+    precision: Literal["accurate", "fast"]
+    batch_invariant: bool
+    logit_cap: float | None
+    sinks: Tensor | None
+    shard: ContextShard | None
+    tile: Tile | None
+    lse_base: LseBase
+    out: Tensor | None
+    lse: Tensor | None
+
+
+@overload
+def decode(
+    q: Query,
+    cache: Cache,
+    pages: Pages,
+    *,
+    sm_scale: float,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def decode(
+    q: Query, cache: Cache, pages: Pages, *, sm_scale: float, return_lse: Literal[True], **options: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+def decode(
+    q: Query,
+    cache: Cache,
+    pages: Pages,
+    *,
+    sm_scale: float,
+    qo_indptr: Tensor | None = None,
+    causal: bool = True,
+    q_scale: Tensor | float | None = None,
+    num_splits: int | None = None,
+    precision: Literal["accurate", "fast"] = "accurate",
+    batch_invariant: bool = False,
+    logit_cap: float | None = None,
+    sinks: Tensor | None = None,
+    shard: ContextShard | None = None,
+    tile: Tile | None = None,
+    lse_base: LseBase = "e",
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attends from each query token to its request's cached tokens. Only enqueues work on the current stream.
+
+    Args:
+        q: [tokens, heads, latent + rope] or a (latent, rope) pair: bf16, fp16 or fp8.
+        cache: the paged rows, which already hold the new tokens.
+        pages: which rows each request sees.
+        sm_scale: multiplies the scores.
+        qo_indptr: int32 [batch + 1], the first query token of each request. By default they share the tokens
+            equally.
+        causal: of Q query tokens and L cached ones, query i sees tokens 0 to L-Q+i. Does not apply to TopK.
+        q_scale: one float32 value that multiplies q.
+        num_splits: the most parts that a request is cut into. By default the batch is balanced over the device.
+        precision: "fast" may round q and the probabilities to fp8 where the cache is fp8.
+        batch_invariant: makes a request's bits independent of the rest of the batch.
+        logit_cap: turns a score s into cap * tanh(s / cap).
+        sinks: float32 [heads]. Scales the output by 1 / (1 + exp(sink - lse)), and leaves the LSE alone.
+        shard: this rank's place in context parallelism.
+        tile: a GPU tile shape other than the library's choice.
+        lse_base: "e" or "2".
+        out: where to write the output. Its dtype, bf16 or fp16, need not be q's.
+        lse: where to write the LSE.
+        return_lse: whether to return (out, lse) rather than out.
+
+    Returns:
+        out, [tokens, heads, latent], and on request lse, float32 [tokens, heads]. A row that sees no token
+        gets 0 and -inf.
+    """
+    first, q_rope = _query_parts(q)
+    paging, tables = _tables(cache, pages)
+    tokens, heads, _ = first.shape
+    if out is None:
+        out = _new_output(first, cache)
+    else:
+        expect_tensor("out", out)
+    if lse is None and return_lse:
+        lse = first.new_empty((tokens, heads), dtype=torch.float32)
+    if num_splits is not None and not 1 <= num_splits <= 1024:
+        raise ValueError(f"num_splits: expected None or 1 to 1024, got {num_splits}")
+    if logit_cap is not None and not 0 <= logit_cap < math.inf:
+        raise ValueError(f"logit_cap: expected None or a positive finite number, got {logit_cap}")
+    rank, ranks, shard_lengths = (0, 1, None) if shard is None else shard
+    # fmt: off
+    _ops.decode(
+        first, q_rope, as_scale("q_scale", q_scale, first), *cache._tensors, *tables, qo_indptr, out, lse, sinks,
+        shard_lengths, rank, ranks, sm_scale, logit_cap or 0.0, causal, num_splits or 0, batch_invariant,
+        _is_base_two(lse_base), False, cache.format, cache.latent, cache.rope, paging, precision, tile,
+    )
+    # fmt: on
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def validate(
+    q: Query,
+    cache: Cache,
+    pages: Pages,
+    *,
+    qo_indptr: Tensor | None = None,
+    causal: bool = True,
+    shard: ContextShard | None = None,
+) -> None:
+    """Reads the tables, waiting for the stream, and raises a ValueError that names the first corrupt entry.
+
+    `decode` never follows such an entry, but it cannot raise: it gives that request NaN.
+    """
+    first, q_rope = _query_parts(q)
+    paging, tables = _tables(cache, pages)
+    rank, ranks, shard_lengths = (0, 1, None) if shard is None else shard
+    # fmt: off
+    _ops.decode(
+        first, q_rope, None, *cache._tensors, *tables, qo_indptr, _new_output(first, cache), None, None,
+        shard_lengths, rank, ranks, 1.0, 0.0, causal, 1, False,
+        False, True, cache.format, cache.latent, cache.rope, paging, "accurate", None,
+    )
+    # fmt: on
+
+
+def append(cache: Cache, latent: Tensor, rope: Tensor | None, slots: Tensor, *, rotary: Rotary | None = None) -> None:
+    """Writes new tokens into the cache, quantising as its format and scale ask.
+
+    Args:
+        cache: is changed in place.
+        latent: [tokens, latent]: bf16, fp16 or float32.
+        rope: [tokens, rope], of the same type. May be None where the cache has no rope part.
+        slots: int32 or int64 [tokens]: page * page_size + offset. -1, and any slot outside the pool, is skipped.
+        rotary: turns `rope` on its way into the cache.
+    """
+    _expect_cache(cache)
+    expect_tensor("latent", latent, "tokens", "latent")
+    positions, cos, sin, pairing = (None, None, None, "halves") if rotary is None else rotary
+    expect_choice("rotary.pairing", pairing, ("interleaved", "halves"))
+    if rotary is not None:
+        expect_tensor("rotary.positions", positions)
+    turn = (positions, cos, sin, pairing == "interleaved")
+    _ops.append(*cache._tensors, latent, rope, slots, *turn, cache.format, cache.latent, cache.rope)
+
+
+def merge(outs: Tensor, lses: Tensor, lse_base: LseBase = "e", *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Joins attention results over disjoint sets of tokens into (out, lse).
+
+    Args:
+        outs: [parts, tokens, heads, width]: bf16, fp16 or float32.
+        lses: float32 [parts, tokens, heads]. A part whose LSE is -inf or +inf is empty.
+        lse_base: "e" or "2", of `lses` and of the result.
+        out: where to write the output. It must not overlap `outs`.
+    """
+    shape = expect_tensor("outs", outs, "parts", "tokens", "heads", "width").shape
+    if out is None:
+        out = outs.new_empty(shape[1:])
+    lse = outs.new_empty(shape[1:3], dtype=torch.float32)
+    _ops.merge(outs, lses, out, lse, _is_base_two(lse_base))
+    return out, lse
+
+
+def quantize(
+    input: Tensor, dtype: torch.dtype, *, scale: Tensor | float | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns (input / scale as fp8, scale), rounded to nearest even and saturated.
+
+    Args:
+        input: contiguous: bf16, fp16 or float32.
+        dtype: torch.float8_e4m3fn or torch.float8_e4m3fnuz.
+        scale: one float32 value. By default, the largest finite magnitude in `input` over the type's largest.
+        out: where to write the fp8 values.
+    """
+    expect_tensor("input", input)
+    expect_dtype("dtype", dtype, FP8)
+    if out is None:
+        out = input.new_empty(input.shape, dtype=dtype)
+    expect_dtype("out", expect_tensor("out", out).dtype, (dtype,))
+    static = as_scale("scale", scale, input)
+    if static is not None:
+        _ops.quantize(input, out, static, None)
+        return out, static
+    dynamic = input.new_empty((1,), dtype=torch.float32)
+    _ops.quantize(input, out, None, dynamic)
+    return out, dynamic
+
+
+def _query_parts(q: Query) -> tuple[Tensor, Tensor | None]:
+    if isinstance(q, Tensor):
+        return expect_tensor("q", q, "tokens", "heads", "latent + rope"), None
+    latent, rope = expect_pair("q", q)
+    return expect_tensor("q", latent, "tokens", "heads", "latent"), expect_tensor("q.rope", rope)
+
+
+def _expect_cache(cache: object) -> None:
+    if not isinstance(cache, Cache):
+        raise TypeError(f"cache: expected an mla.Cache, got {type(cache).__name__}")
+
+
+def _tables(cache: Cache, pages: Pages) -> tuple[str, tuple[Tensor, Tensor | None, Tensor | None]]:
+    _expect_cache(cache)
+    if isinstance(pages, PageList):
+        return "page_list", (expect_tensor("pages.indptr", pages.indptr, "batch + 1"), pages[1], pages[2])
+    if isinstance(pages, BlockTable):
+        return "block_table", (expect_tensor("pages.table", pages.table, "batch", "pages"), pages.lengths, None)
+    if isinstance(pages, TopK):
+        return "top_k", (expect_tensor("pages.slots", pages.slots, "tokens", "k"), None, None)
+    raise TypeError(f"pages: expected an mla.PageList, mla.BlockTable or mla.TopK, got {type(pages).__name__}")
+
+
+def _new_output(q: Tensor, cache: Cache) -> Tensor:
+    """Of q's type; for an fp8 q, fp16 over an fp16 cache and otherwise bf16."""
+    tokens, heads, _ = q.shape
+    if q.dtype in HALF:
+        return q.new_empty((tokens, heads, cache.latent))
+    dtype = torch.float16 if cache.format == "fp16" else torch.bfloat16
+    return q.new_empty((tokens, heads, cache.latent), dtype=dtype)
+
+
+def _is_base_two(lse_base: LseBase) -> bool:
+    if lse_base == "e":
+        return False
+    expect_choice("lse_base", str(lse_base), ("e", "2"))
+    return True

@@ -1,0 +1,197 @@
+"""Compiles a config on first use, through TVM FFI, and keeps the library on disk.
+
+A library's name holds a hash of all that went into it, and it appears by an atomic rename. So a file that
+exists is complete and current, and finding it takes no lock, no compiler and no write access.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import sysconfig
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import tvm_ffi
+import tvm_ffi.cpp
+
+from mla._configs import Config
+
+# Messages are warnings, which Python shows by default: they explain a pause of many seconds.
+_log = logging.getLogger("mla")
+_package = Path(__file__).resolve().parent
+_environment_lock = threading.Lock()
+
+
+def include_dir() -> str:
+    """The folder to give a compiler for `#include <mla/mla.hpp>`."""
+    installed = _package / "include"
+    return str(installed if installed.is_dir() else _package.parents[1] / "include")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("MLA_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mla", "kernels")
+
+
+@functools.cache
+def target_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise ValueError(f"expected tensors on a cpu or cuda device, got {device}")
+    gpu = torch.cuda.get_device_properties(device)
+    target: str = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}a"
+    if target not in ("sm_90a", "gfx942", "gfx950"):
+        raise RuntimeError(f"{device} is {gpu.name}: mla runs on Hopper (H100, H200), gfx942, gfx950 and the CPU")
+    return target
+
+
+def load(config: Config) -> Callable[..., None]:
+    function: Callable[..., None] = tvm_ffi.load_module(str(_library(config))).get_function("run")
+    return function
+
+
+def build(config: Config, folder: Path) -> Path:
+    """Makes sure that `folder` holds the config's library. Of many processes that ask at once, one compiles."""
+    library = folder / _file_name(config)
+    if library.exists():
+        return library
+    compiler = _compiler(config)
+    folder.mkdir(parents=True, exist_ok=True)
+    # The system drops this lock when its holder dies, so a killed build blocks nobody.
+    with library.with_suffix(".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _log.warning("mla: waiting for another process to compile %s", config.arguments())
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            _log.warning("mla: compiling %s (once; kept in %s)", config.arguments(), folder)
+            start = time.monotonic()
+            _compile(config, compiler, library)
+            _log.info("mla: compiled in %.0f s", time.monotonic() - start)
+    return library
+
+
+def _library(config: Config) -> Path:
+    try:
+        return build(config, cache_dir())
+    except OSError as failure:
+        _log.warning(
+            "mla: cannot write to %s (%s), so this process compiles for itself alone. "
+            "Set MLA_CACHE_DIR to a writable folder to keep builds.",
+            cache_dir(),
+            failure.strerror,
+        )
+        return build(config, _private_dir())
+
+
+@functools.cache
+def _private_dir() -> Path:
+    folder = tempfile.mkdtemp(prefix="mla-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@functools.cache
+def _headers_hash() -> str:
+    digest = hashlib.sha256()
+    for root in (Path(include_dir(), "mla"), _package / "csrc"):
+        for path in sorted(root.rglob("*.hpp")):
+            digest.update(f"{path.relative_to(root)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+def _file_name(config: Config) -> str:
+    # A library shares the GPU runtime that torch has loaded, so the major versions must agree.
+    runtime = "" if config.target == "cpu" else (torch.version.hip or torch.version.cuda or "").split(".")[0]
+    inputs = (_headers_hash(), config.source(), _flags(config.target), platform.machine(), runtime)
+    return f"{config.operation}-{config.target}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]}.so"
+
+
+def _flags(target: str) -> list[str]:
+    # Every library has its own type named `config`, so none may export a symbol made from it.
+    hidden = "-Xcompiler=-fvisibility=hidden" if target == "sm_90a" else "-fvisibility=hidden"
+    return ["-std=c++20", "-O3", hidden]
+
+
+def _compiler(config: Config) -> Path:
+    """Looks where TVM FFI will."""
+    if config.target == "cpu":
+        name, advice = os.environ.get("CXX") or "c++", "Install g++ 12 or later, or set CXX"
+        found = shutil.which(shlex.split(name)[0])
+    else:
+        name, toolkit, default = ("nvcc", "CUDA", "/usr/local/cuda")
+        if config.target != "sm_90a":
+            name, toolkit, default = ("hipcc", "ROCM", "/opt/rocm")
+        advice = f"Install it, or set {toolkit}_HOME"
+        home = os.environ.get(f"{toolkit}_HOME") or os.environ.get(f"{toolkit}_PATH")
+        found = shutil.which(f"{home}/bin/{name}") if home else shutil.which(name)
+        found = found or (None if home else shutil.which(f"{default}/bin/{name}"))
+    if found is None:
+        raise RuntimeError(
+            f"mla needs {name} to compile a config that {cache_dir()} lacks. {advice}; or, on a machine that has "
+            f"it, run this and copy that folder here:\n  python -m mla.build {config.arguments()}"
+        )
+    return Path(found)
+
+
+@contextlib.contextmanager
+def _environment(target: str) -> Iterator[None]:
+    """TVM FFI takes its target from the environment, and ninja from PATH, which an inactive venv is not on."""
+    values = {
+        "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]),
+        "TVM_FFI_CUDA_ARCH_LIST": "9.0a",
+        "TVM_FFI_ROCM_ARCH_LIST": target,
+    }
+    with _environment_lock:
+        before = {name: os.environ.get(name) for name in values}
+        os.environ.update(values)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+
+
+def _compile(config: Config, compiler: Path, library: Path) -> None:
+    on_cpu = config.target == "cpu"
+    flags = [*_flags(config.target), *(shlex.quote(f"-I{path}") for path in (include_dir(), _package / "csrc"))]
+    # The second serves where torch has not loaded this toolkit's runtime.
+    link_flags = ["-pthread"] if on_cpu else [f"-Wl,-rpath,{compiler.parents[1] / lib}" for lib in ("lib64", "lib")]
+    with tempfile.TemporaryDirectory(prefix="mla-") as scratch, _environment(config.target):
+        source = Path(scratch, "config.cpp" if on_cpu else "config.cu")
+        source.write_text(config.source())
+        try:
+            built = tvm_ffi.cpp.build(
+                "mla",
+                cpp_files=[str(source)] if on_cpu else None,
+                cuda_files=None if on_cpu else [str(source)],
+                extra_cflags=flags,
+                extra_cuda_cflags=flags,
+                extra_ldflags=link_flags,
+                build_directory=scratch,
+                backend=None if on_cpu else "cuda" if config.target == "sm_90a" else "hip",
+            )
+        except (RuntimeError, FileNotFoundError) as failure:
+            raise RuntimeError(f"mla could not compile {config.arguments()}:\n{failure}") from None
+        partial = library.with_suffix(".partial")
+        shutil.copy(built, partial)
+        with partial.open("rb") as copy:
+            os.fsync(copy.fileno())
+        partial.replace(library)

@@ -1,0 +1,166 @@
+"""Names for the caller's tensors. Nothing here copies one, so changes made in place are seen by the next call."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mla._checks import (
+    LATENT_WIDTHS,
+    ROPE_WIDTHS,
+    STORED,
+    as_scale,
+    either,
+    expect_choice,
+    expect_dtype,
+    expect_pair,
+    expect_tensor,
+)
+
+_PLANE = ("pages", "page_size", "width")
+
+
+class Cache:
+    """A paged cache of bf16, fp16 or fp8 rows. `mxfp4` and `ds_v32` make the other formats.
+
+    Args:
+        rows: [pages, page_size, latent + rope], or a (latent, rope) pair of such tensors. Any strides that
+            keep each row contiguous and on a 16-byte boundary will do.
+        scale: one float32 value that multiplies every stored value.
+        latent: where a row's rope part starts. 512 unless given; a pair says so by its shapes.
+    """
+
+    format: str
+    latent: int
+    rope: int
+    # The rows; the rope part and the block scales, unless the rows hold them; the scale.
+    _tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+    def __init__(
+        self, rows: Tensor | tuple[Tensor, Tensor], scale: Tensor | float | None = None, latent: int | None = None
+    ) -> None:
+        if isinstance(rows, Tensor):
+            first, rope_rows = expect_tensor("cache", rows, *_PLANE), None
+            self.latent = 512 if latent is None else latent
+            self.rope = first.shape[2] - self.latent
+        else:
+            pair = expect_pair("cache", rows)
+            first, rope_rows = expect_tensor("cache", pair[0], *_PLANE), expect_tensor("cache.rope", pair[1], *_PLANE)
+            expect_dtype("cache.rope", rope_rows.dtype, (first.dtype,))
+            self.latent, self.rope = first.shape[2], rope_rows.shape[2]
+            if latent is not None:
+                expect_choice("latent", latent, (self.latent,))
+        expect_dtype("cache", first.dtype, STORED)
+        self._set(STORED[first.dtype], first, rope_rows, None, scale)
+
+    @classmethod
+    def mxfp4(cls, codes: Tensor, scales: Tensor, *, scale: Tensor | float | None = None, latent: int = 512) -> Cache:
+        """MXFP4: `codes` is [pages, page_size, 288] bytes, and `scales` [pages, page_size, 18 or more] bytes."""
+        _expect_bytes("cache", codes)
+        _expect_bytes("cache.block_scales", scales)
+        cache = object.__new__(cls)
+        cache.latent, cache.rope = latent, 2 * codes.shape[2] - latent
+        cache._set("mxfp4", codes, None, scales, scale)
+        return cache
+
+    @classmethod
+    def ds_v32(
+        cls,
+        rows: Tensor | tuple[Tensor, Tensor, Tensor],
+        *,
+        scale: Tensor | float | None = None,
+        latent: int = 512,
+    ) -> Cache:
+        """DeepSeek V3.2: `rows` is [pages, page_size, 656] bytes.
+
+        It may also be the three parts of those rows: (e4m3fn latent, float32 scales, bf16 rope).
+        """
+        cache = object.__new__(cls)
+        if isinstance(rows, tuple) and len(rows) == 3:
+            codes, scales, rope_rows = rows
+            _expect_bytes("cache", codes)
+            scales_name = "cache.block_scales"
+            expect_dtype(scales_name, expect_tensor(scales_name, scales, *_PLANE).dtype, (torch.float32,))
+            expect_dtype("cache.rope", expect_tensor("cache.rope", rope_rows, *_PLANE).dtype, (torch.bfloat16,))
+            cache.latent, cache.rope = codes.shape[2], rope_rows.shape[2]
+            cache._set("ds_v32", codes, rope_rows, scales, scale)
+        else:
+            codes = _expect_bytes("cache", rows)
+            cache.latent, cache.rope = latent, (codes.shape[2] - latent - latent // 32) // 2
+            cache._set("ds_v32", codes, None, None, scale)
+        return cache
+
+    def _set(
+        self,
+        name: str,
+        rows: Tensor,
+        rope_rows: Tensor | None,
+        block_scales: Tensor | None,
+        scale: Tensor | float | None,
+    ) -> None:
+        if self.latent not in LATENT_WIDTHS or self.rope not in ROPE_WIDTHS:
+            raise ValueError(
+                f"cache: expected {name} rows of {either(LATENT_WIDTHS)} latent and {either(ROPE_WIDTHS)} rope "
+                f"values, got shape {list(rows.shape)}, which makes latent={self.latent} and rope={self.rope}"
+            )
+        self.format = name
+        self._tensors = (rows, rope_rows, block_scales, as_scale("cache.scale", scale, rows))
+
+
+def _expect_bytes(name: str, value: object) -> Tensor:
+    tensor = expect_tensor(name, value, *_PLANE)
+    if tensor.dtype.itemsize != 1:
+        raise TypeError(f"{name}: expected a one-byte dtype such as uint8, got {either([tensor.dtype])}")
+    return tensor
+
+
+class PageList(NamedTuple):
+    """Request b has the pages indices[indptr[b] : indptr[b + 1]]. All three are int32."""
+
+    indptr: Tensor
+    indices: Tensor
+    last_page_len: Tensor | None = None
+    """[batch]: tokens in each request's last page. None means full pages. Ignored at page size 1."""
+
+
+class BlockTable(NamedTuple):
+    """Request b has lengths[b] tokens, in the pages table[b]. Both are int32."""
+
+    table: Tensor
+    lengths: Tensor
+
+
+class TopK(NamedTuple):
+    """Sparse attention. `slots` is int32 [tokens, k]: page * page_size + offset, or -1 for none."""
+
+    slots: Tensor
+
+
+class ContextShard(NamedTuple):
+    """Token t of each request is cached on rank t % ranks, and the page table lists this rank's tokens alone."""
+
+    rank: int
+    ranks: int
+    lengths: Tensor
+    """int32 [batch]: tokens on all ranks together."""
+
+
+class Rotary(NamedTuple):
+    """RoPE for `append`. `positions` is [tokens]; `cos` and `sin` are float32 [positions, rope / 2]."""
+
+    positions: Tensor
+    cos: Tensor
+    sin: Tensor
+    pairing: Literal["interleaved", "halves"]
+    """Whether angle i turns values 2i and 2i + 1 (DeepSeek), or i and i + rope / 2 (Llama)."""
+
+
+class Tile(NamedTuple):
+    """The shape of a GPU workgroup's main loop, as mla::tile in C++. The library chooses each field left at 0."""
+
+    tokens: int = 0
+    rows: int = 0
+    waves: int = 0
+    stages: int = 0

@@ -1,0 +1,113 @@
+"""Builds configs ahead of time, for images that have no compiler. No GPU is needed.
+
+    python -m mla.build --target sm_90a --heads 16 --page-size 64 --paging block_table --cache bf16 fp8_e4m3fn
+
+Options take several values, and every combination is built. The libraries go to MLA_CACHE_DIR, or else to
+~/.cache/mla/kernels. Copy that folder into the image.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+from mla import _jit
+from mla._checks import FP8, HALF, LATENT_WIDTHS, ROPE_WIDTHS, STORED, UNQUANTIZED
+from mla._configs import DYNAMIC, GPU_TARGETS, Append, Config, Decode, Merge, Quantize, tile_rows
+
+__all__: list[str] = []
+
+_OPERATIONS = ("decode", "append", "merge", "quantize")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text}")
+    return int(text)
+
+
+def _tile(text: str) -> tuple[int, ...]:
+    fields = text.split(",")
+    if len(fields) != 4 or not all(field.isdigit() for field in fields) or int(fields[1]) == 0:
+        raise argparse.ArgumentTypeError(f"expected TOKENS,ROWS,WAVES,STAGES with ROWS above 0, got {text}")
+    return tuple(map(int, fields))
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m mla.build", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("operations", nargs="*", metavar="OPERATION", help=f"any of {', '.join(_OPERATIONS)}; by default, all")
+    add("--target", nargs="+", required=True, choices=("cpu", *GPU_TARGETS))
+    add("--cache", nargs="+", default=["bf16"], choices=(*STORED.values(), "mxfp4", "ds_v32"))
+    add("--query", nargs="+", choices=STORED.values(), help="by default, fp16 over an fp16 cache and otherwise bf16")
+    add("--output", nargs="+", choices=UNQUANTIZED.values(), help="of decode and merge; by default, as mla.decode's")
+    add("--input", nargs="+", choices=UNQUANTIZED.values(), help="of append and quantize; by default, as the output")
+    add("--paging", nargs="+", default=["page_list"], choices=("page_list", "block_table", "top_k"))
+    add("--latent", nargs="+", default=[512], type=int, choices=LATENT_WIDTHS)
+    add("--rope", nargs="+", default=[64], type=int, choices=ROPE_WIDTHS)
+    add("--heads", nargs="+", type=_positive, help="needed for decode on a GPU")
+    add("--page-size", nargs="+", type=_positive, help="needed for decode on a GPU")
+    add("--query-tokens", default=1, type=_positive, help="the most query tokens per request (default: 1)")
+    add("--tile", nargs="+", type=_tile, help="TOKENS,ROWS,WAVES,STAGES; by default, what the heads need")
+    add("--precision", nargs="+", default=["accurate"], choices=("accurate", "fast"))
+    add("--logit-cap", action="store_true", help="for calls with a logit cap")
+    add("--jobs", default=len(os.sched_getaffinity(0)), type=_positive, help="compilers to run at once")
+    options = parser.parse_args(arguments)
+    options.operations = options.operations or _OPERATIONS
+    if unknown := set(options.operations) - set(_OPERATIONS):
+        parser.error(f"unknown operation {unknown.pop()}: choose from {', '.join(_OPERATIONS)}")
+    sized = options.page_size and (options.heads or options.tile)
+    if "decode" in options.operations and options.target != ["cpu"] and not sized:
+        parser.error("decode on a GPU needs --heads and --page-size")
+    return options
+
+
+def _decode_configs(options: argparse.Namespace, *types: str, latent: int, rope: int) -> Iterator[Config]:
+    target, query, cache, output = types
+    if output == "float" or (query != cache and {query, cache} <= set(HALF.values())):
+        return
+    for paging, heads, page_size, precision in itertools.product(
+        options.paging, options.heads or [DYNAMIC], options.page_size or [DYNAMIC], options.precision
+    ):
+        most = 1 if paging == "top_k" else options.query_tokens
+        for tile in options.tile or [(0, tile_rows(heads * (i + 1)), 0, 0) for i in range(most)]:
+            sizes = (latent, rope, heads, page_size)
+            yield Decode(target, query, cache, output, paging, *sizes, tile, precision, options.logit_cap)
+
+
+def _all_operations(options: argparse.Namespace) -> Iterator[Config]:
+    for target, cache, latent, rope in itertools.product(options.target, options.cache, options.latent, options.rope):
+        usual = "fp16" if cache == "fp16" else "bf16"
+        for query in options.query or [usual]:
+            for output in options.output or [query if query in HALF.values() else usual]:
+                yield from _decode_configs(options, target, query, cache, output, latent=latent, rope=rope)
+                yield Merge(target, output)
+                for source in options.input or [output]:
+                    yield Append(target, source, cache, latent, rope)
+                    yield from (Quantize(target, source, to) for to in (query, cache) if to in FP8.values())
+
+
+def _configs(options: argparse.Namespace) -> list[Config]:
+    return list(dict.fromkeys(config for config in _all_operations(options) if config.operation in options.operations))
+
+
+def _main(arguments: Sequence[str] | None = None) -> None:
+    options = _parse(arguments)
+    configs = _configs(options)
+    if not configs:
+        sys.exit("These options allow no config: a 16-bit query and cache must agree, and quantize makes fp8.")
+    try:
+        with ProcessPoolExecutor(min(options.jobs, len(configs)), multiprocessing.get_context("fork")) as pool:
+            for library in pool.map(_jit.build, configs, itertools.repeat(_jit.cache_dir())):
+                print(library)
+    except (RuntimeError, OSError) as failure:
+        sys.exit(str(failure))
+
+
+if __name__ == "__main__":
+    _main()

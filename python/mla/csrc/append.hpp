@@ -1,0 +1,50 @@
+// mla.append.
+#pragma once
+
+#include <cstdint>
+
+#include "cache.hpp"
+
+namespace mla::python {
+
+template <class T>
+matrix<const T> read_matrix(const argument& source, std::int64_t count, int width, const char* layout,
+                            std::int64_t alignment) {
+  source.expect<T>({count, width}, layout);
+  source.expect_rows(alignment);
+  return {source.data<T>(), source.strides()[0]};
+}
+
+inline index_array read_indices(const argument& source, int tokens) {
+  if (source.holds<std::int64_t>()) return source.array<const std::int64_t>({tokens}, "tokens");
+  if (!source.holds<std::int32_t>()) source.refuse_type("int32 or int64");
+  return source.array<const std::int32_t>({tokens}, "tokens");
+}
+
+template <class Config, class Input>
+void append(call& from) {
+  append_args<Config, Input> args;
+  args.cache = read_cache<Config, access::write>(from);
+  const argument latent = from.tensor("latent");
+  args.latent = read_matrix<Input>(latent, any, Config::latent, "tokens, latent", 16);
+  args.tokens = latent.size(0);
+  if (const argument rope = Config::rope > 0 ? from.tensor("rope") : from.optional_tensor("rope")) {
+    args.rope = read_matrix<Input>(rope, args.tokens, Config::rope, "tokens, rope", 16);
+  }
+  args.slots = read_indices(from.tensor("slots"), args.tokens);
+
+  if (const argument positions = from.optional_tensor("rotary.positions")) {
+    constexpr const char* layout = "positions, rope / 2";
+    rotary_embedding& rotary = args.rotary;
+    rotary.positions = read_indices(positions, args.tokens);
+    const argument cos = from.tensor("rotary.cos");
+    rotary.cos = read_matrix<float>(cos, any, Config::rope / 2, layout, sizeof(float));
+    rotary.table_rows = cos.shape()[0];
+    rotary.sin = read_matrix<float>(from.tensor("rotary.sin"), rotary.table_rows, Config::rope / 2, layout,
+                                    sizeof(float));
+    rotary.pairing = from.flag("rotary.pairing") ? rope_pairing::interleaved : rope_pairing::halves;
+  }
+  raise_unless_ok(backend::append(args, from.executor()));
+}
+
+}  // namespace mla::python

@@ -1,0 +1,164 @@
+"""Packaging, compilation on first use, and builds ahead of time."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import mla
+from mla import _configs, _jit, build
+
+SMALL = _configs.Merge("cpu", "float")  # the quickest to compile
+USE_SMALL = "import torch, mla; print(mla.merge(torch.ones(2, 1, 1, 8), torch.zeros(2, 1, 1))[0].sum().item())"
+FORK = multiprocessing.get_context("fork")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def python(*arguments, **options):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def use_compiler(monkeypatch, folder, first_step):
+    """A C++ compiler that runs a shell command and then the real one."""
+    path = folder / "wrapped-c++"
+    path.write_text(f'#!/bin/sh\n{first_step}\nexec {os.environ.get("CXX", "c++")} "$@"\n')
+    path.chmod(0o755)
+    monkeypatch.setenv("CXX", str(path))
+
+
+def test_the_version_is_that_of_the_headers():
+    header = Path(mla.include_dir(), "mla", "version.hpp").read_text()
+    assert mla.__version__ == ".".join(re.findall(r"#define MLA_VERSION_[A-Z]+ (\d+)", header))
+
+
+def test_a_wheel_made_from_the_sdist_works_outside_the_checkout_with_an_unwritable_home(root, tmp_path):
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, root)
+    (wheel,) = tmp_path.glob("mla_kernels-*-py3-none-any.whl")
+    site, home = tmp_path / "site packages", tmp_path / "home"
+    zipfile.ZipFile(wheel).extractall(site)
+    assert (site / "mla" / "py.typed").exists()
+    home.touch()  # nothing can be made below a file, even by root
+    variables = {name: value for name, value in os.environ.items() if name not in ("MLA_CACHE_DIR", "XDG_CACHE_HOME")}
+    variables |= {"HOME": str(home), "PYTHONPATH": os.pathsep.join([str(site), os.getenv("PYTHONPATH", "")])}
+    result = python("-c", f"{USE_SMALL}; print(mla.include_dir())", cwd=tmp_path, env=variables)
+    assert result.stdout.splitlines() == ["8.0", str(site / "mla" / "include")]
+    assert "Set MLA_CACHE_DIR" in result.stderr
+    assert "mla: compiling merge --target cpu" in result.stderr
+
+
+def build_in_own_group(folder):
+    os.setpgrp()
+    _jit.build(SMALL, folder)
+
+
+def test_after_a_killed_build_eight_ranks_compile_once(tmp_path, monkeypatch):
+    folder, started, log = tmp_path / "cache", tmp_path / "started", tmp_path / "log"
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with monkeypatch.context() as patch:
+        use_compiler(patch, tmp_path, f"echo $$ > {started}.new; mv {started}.new {started}; exec sleep 600")
+        victim = FORK.Process(target=build_in_own_group, args=(folder,))
+        victim.start()
+    while not started.exists():
+        assert victim.is_alive()
+        time.sleep(0.05)
+    os.killpg(victim.pid, signal.SIGKILL)
+    victim.join()
+
+    try:  # the victim's compiler lives on meanwhile
+        use_compiler(monkeypatch, tmp_path, f'echo "$@" >> {log}')
+        with ProcessPoolExecutor(8, FORK) as pool:
+            (library,) = set(pool.map(_jit.build, [SMALL] * 8, [folder] * 8))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(started.read_text()), signal.SIGKILL)
+    assert log.read_text().count(" -c ") == 1
+    assert list(folder.glob("*.so")) == [library]
+
+
+def test_a_changed_header_is_compiled_anew(tmp_path, monkeypatch):
+    before = _jit.build(SMALL, _jit.cache_dir())
+    shutil.copy(before, tmp_path)
+    headers = shutil.copytree(mla.include_dir(), tmp_path / "include")
+    monkeypatch.setattr(_jit, "include_dir", lambda: str(headers))
+    monkeypatch.setattr(_jit, "_headers_hash", _jit._headers_hash.__wrapped__)
+    assert _jit.build(SMALL, tmp_path).name == before.name  # where the headers lie does not matter
+    (headers / "mla" / "mla.hpp").write_text("#include <a_changed_header>\n")
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile merge.*a_changed_header"):
+        _jit.build(SMALL, tmp_path)
+
+
+def test_with_no_compiler_the_error_gives_the_command_that_mends_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLA_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        with pytest.raises(RuntimeError, match="mla needs no-such-compiler") as caught:
+            _jit.load(SMALL)
+    build._main(shlex.split(str(caught.value).partition("python -m mla.build")[2]))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    out = torch.empty(1, 1, 8)
+    _jit.load(SMALL)(1, torch.ones(2, 1, 1, 8), torch.zeros(2, 1, 1), out, torch.empty(1, 1), False)
+    assert out.sum() == 8
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        _configs.Decode("gfx950", "fp8_e4m3fn", "mxfp4", "fp16", "top_k", 256, 0, 16, 64, (0, 32, 0, 0), "fast", True),
+        _configs.Decode("sm_90a", "bf16", "bf16", "bf16", "page_list", 512, 64, 20, 1, (0, 32, 0, 0)),
+        _configs.Decode("cpu", "fp16", "fp16", "fp16", "block_table"),
+        _configs.Append("gfx942", "float", "ds_v32", 512, 0),
+        _configs.Quantize("cpu", "fp16", "fp8_e4m3fnuz"),
+    ],
+    ids=lambda config: f"{config.operation}-{config.target}",
+)
+def test_a_configs_arguments_name_that_config_alone(config):
+    assert build._configs(build._parse(config.arguments().split())) == [config]
+
+
+def test_an_engines_command_covers_each_tile_that_its_query_tokens_need():
+    options = build._parse(["--target", "sm_90a", "--heads", "16", "--page-size", "64", "--query-tokens", "4"])
+    configs = build._configs(options)
+    assert [config.tile[1] for config in configs if config.operation == "decode"] == [16, 32, 64]
+    assert {config.operation for config in configs} == {"decode", "append", "merge"}
+
+
+def cross_hipcc(root, folder):
+    """A ROCm folder whose hipcc is the cross toolchain, or None if that is not installed."""
+    prefix = os.getenv("MLA_ROCM_DEVICE_LIBS", Path.home() / ".cache/mla/rocm-device-libs")
+    bitcode = Path(prefix, "lib/amdgcn/bitcode")
+    if not (shutil.which("clang++-22") and bitcode.is_dir()):
+        return None
+    flags = f"--rocm-path=/usr --rocm-device-lib-path={bitcode} -include {root}/cmake/hip-cross/hip52_compat.h"
+    (folder / "bin").mkdir()
+    (folder / "bin/hipcc").write_text(f'#!/bin/sh\nexec clang++-22 -x hip {flags} "$@"\n')
+    (folder / "bin/hipcc").chmod(0o755)
+    return folder
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+def test_a_gpu_config_builds_without_a_gpu(target, root, tmp_path, monkeypatch):
+    if target == "sm_90a" and not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    if target == "gfx942" and not shutil.which("hipcc"):
+        monkeypatch.setenv("ROCM_HOME", str(cross_hipcc(root, tmp_path) or pytest.skip("needs a HIP compiler")))
+    config = _configs.Decode(target, "bf16", "fp8_e4m3fn", "bf16", "page_list", 512, 64, 16, 1, (0, 16, 0, 0))
+    library = _jit.build(config, _jit.cache_dir()).read_bytes()
+    assert b"decode_kernel" in library
+    assert target.encode() in library
+    assert b"libtorch" not in library

@@ -1,0 +1,116 @@
+"""An error names the argument, what was expected and what came, and nothing is written."""
+
+import math
+import re
+
+import pytest
+import torch
+from reference import DEVICE, Batch, ints, randn
+
+import mla
+
+
+def raises(kind, message):
+    return pytest.raises(kind, match=re.escape(message))
+
+
+def spaced(tensor):
+    return tensor.repeat_interleave(2, -1)[..., ::2]
+
+
+DECODE_FAULTS = [
+    (lambda b: {"q": b.q.float()}, TypeError, "q: expected dtype bfloat16, float8_e4m3fn or float8_e4m3fnuz, got float32"),
+    (lambda b: {"q": b.q.half()}, TypeError, "q: expected dtype bfloat16, "),
+    (lambda b: {"q": b.q[0]}, ValueError, "q: expected shape [tokens, heads, latent + rope], got [16, 576]"),
+    (lambda b: {"q": b.q[..., :512]}, ValueError, "q: expected shape [*, *, 576] (tokens, heads, latent + rope), got [4, 16, 512]"),
+    (lambda b: {"q": "q"}, TypeError, "q: expected a tensor or a (latent, rope) pair, got str"),
+    (lambda b: {"q": randn(4, 257, 576)}, ValueError, "q: expected 1 to 256 heads, got 257"),
+    (lambda b: {"q": spaced(b.q)}, ValueError, "q: expected a contiguous last dimension, got shape [4, 16, 576] with strides [18432, 1152, 2]"),
+    (lambda b: {"q": randn(4, 16, 580)[..., :576]}, ValueError, "q: expected strides that are multiples of 16 bytes"),
+    (lambda b: {"q": randn(4, 16, 584)[..., 1:577]}, ValueError, "q: expected an address that is a multiple of 16, got one 2 bytes past"),
+    (lambda b: {"q": (b.q[..., :512], b.q[:3, :, 512:])}, ValueError, "q.rope: expected shape [4, 16, 64] (tokens, heads, rope), got [3, 16, 64]"),
+    (lambda b: {"q": (b.q[..., :512], b.q[..., 512:].half())}, TypeError, "q.rope: expected dtype bfloat16, got float16"),
+    (lambda b: {"q": b.q[:3], "qo_indptr": None}, ValueError, "q: expected the same number of tokens for each of 4 requests"),
+    (lambda b: {"cache": b.rows}, TypeError, "cache: expected an mla.Cache, got Tensor"),
+    (lambda b: {"cache": mla.Cache((b.rows[..., :512], b.rows[:2, :, 512:]))}, ValueError, "cache.rope: expected shape [25, 16, 64]"),
+    (lambda b: {"cache": mla.Cache(b.rows, randn(2, dtype=torch.float32))}, ValueError, "cache.scale: expected one value, got shape [2]"),
+    (lambda b: {"pages": tuple(b.page_list)}, TypeError, "pages: expected an mla.PageList, mla.BlockTable or mla.TopK, got tuple"),
+    (lambda b: {"pages": b.page_list._replace(indices=b.page_list.indices.long())}, TypeError, "pages.indices: expected dtype int32, got int64"),
+    (lambda b: {"pages": b.page_list._replace(indices=[0, 1])}, TypeError, "pages.indices: expected a tensor"),
+    (lambda b: {"pages": b.page_list._replace(indptr=spaced(b.page_list.indptr))}, ValueError, "pages.indptr: expected a contiguous tensor"),
+    (lambda b: {"pages": b.page_list._replace(last_page_len=ints([1]))}, ValueError, "pages.last_page_len: expected shape [4] (batch), got [1]"),
+    (lambda b: {"pages": b.block_table._replace(lengths=None)}, TypeError, "pages.lengths: expected a tensor, got None"),
+    (lambda b: {"qo_indptr": ints([0, 4])}, ValueError, "qo_indptr: expected shape [5] (batch + 1), got [2]"),
+    (lambda b: {"out": randn(4, 16, 512, dtype=torch.float32)}, TypeError, "out: expected dtype bfloat16 or float16, got float32"),
+    (lambda b: {"out": randn(3, 16, 512)}, ValueError, "out: expected shape [4, 16, 512] (tokens, heads, latent), got [3, 16, 512]"),
+    (lambda b: {"out": randn(1, 16, 512).expand(4, -1, -1)}, ValueError, "out: must have strides that keep its rows apart"),
+    (lambda b: {"lse": randn(16, 4, dtype=torch.float32).T}, ValueError, "lse: expected a contiguous tensor"),
+    (lambda b: {"sinks": randn(16)}, TypeError, "sinks: expected dtype float32, got bfloat16"),
+    (lambda b: {"sm_scale": math.nan}, ValueError, "sm_scale: must be set to a finite value"),
+    (lambda b: {"sm_scale": None}, TypeError, "sm_scale: expected a number"),
+    (lambda b: {"logit_cap": -1}, ValueError, "logit_cap: expected None or a positive finite number, got -1"),
+    (lambda b: {"num_splits": 0}, ValueError, "num_splits: expected None or 1 to 1024, got 0"),
+    (lambda b: {"precision": "quick"}, ValueError, "precision: expected 'accurate' or 'fast', got 'quick'"),
+    (lambda b: {"lse_base": 10}, ValueError, "lse_base: expected 'e' or '2', got '10'"),
+    (lambda b: {"shard": mla.ContextShard(2, 2, ints(b.lengths))}, ValueError, "shard.rank: must be from 0 to"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("fault", "kind", "message"), DECODE_FAULTS, ids=[case[2][:48] for case in DECODE_FAULTS])
+def test_decode(fault, kind, message):
+    batch = Batch()
+    out = torch.full((4, 16, 512), 7, dtype=torch.bfloat16, device=DEVICE)
+    with raises(kind, message):
+        batch.decode(**{"out": out} | fault(batch))
+    assert (out == 7).all()
+
+
+@pytest.mark.gpu
+def test_a_table_on_the_wrong_device():
+    batch = Batch()
+    with raises(ValueError, "qo_indptr: expected device cuda:0, as q has, got cpu"):
+        batch.decode(qo_indptr=batch.qo_indptr.cpu())
+
+
+def test_sm_scale_has_no_default():
+    batch = Batch()
+    with raises(TypeError, "sm_scale"):
+        mla.decode(batch.q, mla.Cache(batch.rows), batch.page_list)
+
+
+def test_cache():
+    with raises(ValueError, "cache: expected shape [pages, page_size, width], got [8, 1, 1, 576]"):
+        mla.Cache(randn(8, 1, 1, 576))
+    with raises(ValueError, "got shape [8, 1, 320], which makes latent=512 and rope=-192"):
+        mla.Cache(randn(8, 1, 320))
+    with raises(TypeError, "cache: expected dtype bfloat16, float16, float8_e4m3fn or float8_e4m3fnuz, got uint8"):
+        mla.Cache(randn(8, 1, 656, dtype=torch.uint8))
+    with raises(TypeError, "cache.rope: expected dtype bfloat16, got float16"):
+        mla.Cache((randn(8, 1, 512), randn(8, 1, 64).half()))
+    with raises(TypeError, "cache: expected a one-byte dtype such as uint8, got bfloat16"):
+        mla.Cache.ds_v32(randn(8, 1, 656))
+
+
+def test_too_few_mxfp4_scales():
+    cache = mla.Cache.mxfp4(randn(25, 16, 288, dtype=torch.uint8), randn(25, 16, 16, dtype=torch.uint8))
+    with raises(ValueError, "cache.block_scales: expected 18 scales a row, got shape [25, 16, 16]"):
+        Batch().decode(cache=cache)
+
+
+def test_append():
+    cache, new = mla.Cache(randn(2, 4, 576)), randn(3, 576)
+    with raises(ValueError, "slots: expected shape [3] (tokens), got [2]"):
+        mla.append(cache, new[:, :512], new[:, 512:], ints([0, 1]))
+    with raises(TypeError, "slots: expected dtype int32 or int64, got bfloat16"):
+        mla.append(cache, new[:, :512], new[:, 512:], randn(3))
+    with raises(TypeError, "rope: expected a tensor, got None"):
+        mla.append(cache, new[:, :512], None, ints([0, 1, 2]))
+
+
+def test_merge_and_quantize():
+    with raises(ValueError, "lses: expected shape [2, 3, 16] (parts, tokens, heads), got [2, 16, 3]"):
+        mla.merge(randn(2, 3, 16, 512), randn(2, 16, 3, dtype=torch.float32))
+    with raises(ValueError, "input: expected a contiguous tensor"):
+        mla.quantize(randn(4, 8).T, torch.float8_e4m3fn)
+    with raises(ValueError, "out: expected shape [4] (as input), got [3]"):
+        mla.quantize(randn(4), torch.float8_e4m3fn, out=randn(3, dtype=torch.float8_e4m3fn))

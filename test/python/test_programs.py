@@ -1,0 +1,62 @@
+"""The examples and the benchmark, run as a user runs them. Each exits non-zero on a wrong result."""
+
+import csv
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def start(root, environment):
+    def start(script, *arguments, **variables):
+        command = [sys.executable, root / script, *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, env=environment | variables, **pipes)
+
+    return start
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def test_deepseek_v3_matches_the_stock_attention(start):
+    assert "largest relative error" in finish(start("examples/deepseek_v3.py"))
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_context_parallel(start, backend):
+    ranks = 2 if backend == "gloo" else min(torch.cuda.device_count(), 2)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    group |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "NCCL_SOCKET_IFNAME": "lo"}
+    if backend == "gloo":
+        group["CUDA_VISIBLE_DEVICES"] = ""
+    processes = [start("examples/context_parallel.py", RANK=str(i), LOCAL_RANK=str(i), **group) for i in range(ranks)]
+    try:
+        for rank, process in enumerate(processes):
+            assert f"rank {rank} of {ranks} under {backend}" in finish(process)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_compare_checks_prints_and_plots(start, tmp_path):
+    (tmp_path / "chat.txt").write_text("100\n0\n7\n")
+    (tmp_path / "few.csv").write_text("batch,total_tokens\n1,8\n3,100\n")
+    files = ("--lengths", tmp_path / "chat.txt", "--workloads", tmp_path / "few.csv", "--out", tmp_path)
+    output = finish(start("bench/compare.py", *files, "--page-size", "1", "--replays", "1", "--libraries", "mla"))
+    assert "few, fp8, page size 1" in output
+    results = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert [result["workload"] for result in results] == ["chat", "1 / 8", "3 / 100"] * 2
+    assert all(0 < float(result["relative_error"]) < 4e-3 for result in results)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
