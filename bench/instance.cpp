@@ -1,5 +1,5 @@
 // Adds one config to the benchmark: MLA_BENCH_CONFIG names it. The tuner also defines MLA_BENCH_TILE, as
-// tokens, rows, waves, stages.
+// tokens, rows, waves, stages, and MLA_BENCH_TILE_FIELD, the field of the config that it goes in.
 #include <cstddef>
 #include <type_traits>
 

@@ -8,7 +8,10 @@ set(MLA_HIP AUTO CACHE STRING "Build programs with HIP: ON, OFF, or AUTO for whe
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
 endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_HIP_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_HIP_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 # A macro, because a language must be enabled at file scope.
@@ -38,13 +41,20 @@ if("cuda" IN_LIST MLA_BACKENDS AND NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-if(NOT DEFINED CMAKE_HIP_ARCHITECTURES)
-  if(GPU_TARGETS)
-    set(CMAKE_HIP_ARCHITECTURES ${GPU_TARGETS})
-  else()
-    set(CMAKE_HIP_ARCHITECTURES gfx942 gfx950)
-  endif()
+if(GPU_TARGETS)
+  set(CMAKE_HIP_ARCHITECTURES ${GPU_TARGETS})
+elseif(NOT DEFINED CMAKE_HIP_ARCHITECTURES)
+  set(CMAKE_HIP_ARCHITECTURES gfx942)
+  set(try_gfx950 ON)
 endif()
 mla_try_language(HIP)
+if("hip" IN_LIST MLA_BACKENDS AND try_gfx950)
+  # ROCm 6 does not know it.
+  execute_process(COMMAND ${CMAKE_HIP_COMPILER} --target=amdgcn-amd-amdhsa -mcpu=gfx950 -nogpulib -E -x c /dev/null
+                  RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+  if(NOT refused)
+    list(APPEND CMAKE_HIP_ARCHITECTURES gfx950)
+  endif()
+endif()
 
 message(STATUS "mla: building programs for ${MLA_BACKENDS}")

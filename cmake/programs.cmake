@@ -51,6 +51,12 @@ function(mla_add_program target backend)
   add_executable(${target})
   mla_add_sources(${target} ${backend} ${ARGN})
   target_link_libraries(${target} PRIVATE mla::mla mla_warnings)
-  set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 HIP_STANDARD 20 HIP_EXTENSIONS OFF
-                                             RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()
+
+# mla_add_run(<name> <target> [<argument>...])
+# A test that runs an example or a benchmark. They check themselves, and exit with 77 where there is no GPU.
+function(mla_add_run name target)
+  add_test(NAME ${name} COMMAND ${target} ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -170,7 +172,9 @@ inline std::vector<int> parse_lengths(const std::string& text) {
   for (const file::line& line : lines) {
     const std::vector<std::string> values = file::values_of(line);
     for (const std::string& value : values) lengths.push_back(file::length_of(line, value));
-    if (values.size() > 1 && (lines.size() > 1 || file::may_be_one_number(line))) {
+    const bool under_words =
+        header && line.cells.size() == 1 && file::values_of(*header).size() == values.size();
+    if (values.size() > 1 && (lines.size() > 1 || under_words || file::may_be_one_number(line))) {
       throw std::runtime_error(
           line.where() + "'" + line.text.substr(0, 40) +
           "' is not one length; write one a line without thousands separators, all on one "
