@@ -76,3 +76,6 @@ endif()
 
 add_subdirectory(elementwise)
 add_subdirectory(programs)
+if("cpu" IN_LIST MLA_BACKENDS)
+  add_subdirectory(packaging)
+endif()

@@ -16,6 +16,11 @@
 namespace mla {
 namespace detail {
 
+template <class Args>
+status check_on_cpu(const Args& args, int threads) {
+  return first_failure({check_arguments(args), check_threads(threads)});
+}
+
 /// Calls body(begin, end) for ranges that cover [0, count) and are each worth a thread.
 template <class Body>
 void parallel_ranges(std::int64_t count, std::int64_t octets_per_item, int threads, const Body& body) {
@@ -69,7 +74,7 @@ status workspace_size(const quantize_args<In, Out>& args, std::size_t& bytes) {
 
 template <class In, class Out>
 status quantize(const quantize_args<In, Out>& args, int threads = automatic) {
-  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  if (const status checked = detail::check_on_cpu(args, threads); !checked.ok()) return checked;
   const float scale =
       args.scale != nullptr ? *args.scale : detail::fp8_scale<Out>(detail::find_largest(args, threads));
   if (args.dynamic_scale != nullptr) *args.dynamic_scale = scale;
@@ -81,7 +86,7 @@ status quantize(const quantize_args<In, Out>& args, int threads = automatic) {
 
 template <class Config, class Input>
 status append(const append_args<Config, Input>& args, int threads = automatic) {
-  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  if (const status checked = detail::check_on_cpu(args, threads); !checked.ok()) return checked;
   detail::parallel_ranges(args.tokens, Config::latent / 8, threads,
                           [&](std::int64_t begin, std::int64_t end) {
                             for (auto token = static_cast<int>(begin); token < end; ++token)
@@ -92,7 +97,7 @@ status append(const append_args<Config, Input>& args, int threads = automatic) {
 
 template <class T>
 status merge(const merge_args<T>& args, int threads = automatic) {
-  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  if (const status checked = detail::check_on_cpu(args, threads); !checked.ok()) return checked;
   const std::int64_t rows = std::int64_t{args.tokens} * args.heads;
   detail::parallel_ranges(rows, args.width / 8, threads, [&](std::int64_t begin, std::int64_t end) {
     for (auto row = static_cast<int>(begin); row < end; ++row) {

@@ -1,0 +1,18 @@
+# quantize, append and merge. The tests are compiled once; entry_points.cpp binds them to a back end.
+add_library(mla_elementwise_tests OBJECT append.cpp merge.cpp numbers.cpp quantize.cpp)
+target_link_libraries(mla_elementwise_tests PUBLIC mla_test_support PRIVATE mla_warnings)
+target_compile_options(mla_elementwise_tests PRIVATE -O0)
+
+foreach(backend IN LISTS MLA_BACKENDS)
+  mla_add_test_program(elementwise_${backend} ${backend} entry_points.cpp)
+  target_link_libraries(elementwise_${backend} PRIVATE mla_elementwise_tests)
+  mla_add_gtest(elementwise.${backend} elementwise_${backend})
+endforeach()
+
+# These kernels are the same on both AMD targets.
+if(COMMAND mla_simulate)
+  mla_add_test_program(elementwise_gfx942 cpu SIMULATED entry_points.cpp)
+  target_link_libraries(elementwise_gfx942 PRIVATE mla_elementwise_tests)
+  mla_simulate(elementwise_gfx942 gfx942)
+  mla_add_gtest(sim.elementwise elementwise_gfx942)
+endif()

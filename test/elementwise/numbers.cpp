@@ -1,0 +1,118 @@
+#include "elementwise/numbers.hpp"
+
+#include <array>
+#include <cmath>
+#include <cstddef>
+
+#include "support/values.hpp"
+
+namespace mla::test {
+namespace {
+
+/// The finite values from zero up, in the order of their codes.
+const std::vector<double>& magnitudes(number type) {
+  static std::array<std::vector<double>, 7> tables;
+  std::vector<double>& table = tables.at(static_cast<std::size_t>(type));
+  if (!table.empty()) return table;
+  for (int code = 0; code < 1 << (bits_of(type) - 1) && std::isfinite(value_of(type, code)); ++code) {
+    table.push_back(value_of(type, code));
+  }
+  return table;
+}
+
+int nan_code(number type) {
+  if (type == number::bf16) return 0x7FC0;
+  if (type == number::fp16) return 0x7E00;
+  if (type == number::e4m3fn) return 0x7F;
+  return type == number::e4m3fnuz ? 0x80 : 0;
+}
+
+}  // namespace
+
+int bits_of(number type) {
+  if (type == number::e2m1) return 4;
+  return type == number::bf16 || type == number::fp16 ? 16 : 8;
+}
+
+int nearest_code(number type, float x) {
+  if (std::isnan(x)) return nan_code(type);
+  const std::vector<double>& table = magnitudes(type);
+  const double magnitude = std::min<double>(std::abs(x), table.back());
+  auto code = static_cast<int>(std::lower_bound(table.data(), &table.back(), magnitude) - table.data());
+  if (code > 0) {
+    const double midpoint = (table[code - 1] + table[code]) / 2;
+    if (magnitude < midpoint || (magnitude == midpoint && code % 2 == 1)) --code;
+  }
+  const bool negative = std::signbit(x) && (type != number::e4m3fnuz || code != 0);
+  return negative ? code | 1 << (bits_of(type) - 1) : code;
+}
+
+std::vector<float> every_value(number type) {
+  std::vector<float> values(std::size_t{1} << bits_of(type));
+  for (int code = 0; code < std::ssize(values); ++code)
+    values[code] = static_cast<float>(value_of(type, code));
+  return values;
+}
+
+std::vector<float> values_and_ties(number type) {
+  std::vector<float> values = every_value(type);
+  const std::vector<double>& table = magnitudes(type);
+  for (std::size_t i = 1; i < table.size(); ++i) {
+    const auto tie = static_cast<float>((table[i - 1] + table[i]) / 2);
+    values.insert(values.end(), {tie, -tie, std::nextafter(tie, 0.0F), -std::nextafter(tie, inf)});
+  }
+  values.insert(values.end(), {std::numeric_limits<float>::max(), -std::numeric_limits<float>::denorm_min()});
+  return values;
+}
+
+std::vector<float> coarse_normal(std::uint64_t key, std::int64_t count, float factor) {
+  std::vector<float> values(static_cast<std::size_t>(count));
+  fill_normal(key, 32.0F, values);
+  for (float& value : values) value = std::round(value) / 32 * factor;
+  return values;
+}
+
+testing::AssertionResult same_bytes(const std::vector<std::uint8_t>& got,
+                                    const std::vector<std::uint8_t>& expected) {
+  if (got.size() != expected.size())
+    return testing::AssertionFailure() << got.size() << " bytes, not " << expected.size();
+  const auto [a, b] = std::mismatch(got.begin(), got.end(), expected.begin());
+  if (a == got.end()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "byte " << a - got.begin() << " is " << int{*a} << ", not "
+                                     << int{*b};
+}
+
+testing::AssertionResult refuses(const status& result, const std::string& argument) {
+  if (result.code == status_code::invalid_argument && result.argument == argument)
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the status is: " << result.message();
+}
+
+namespace {
+
+template <class T>
+void expect_every_code_read() {
+  for (int code = 0; code < 1 << (8 * sizeof(T)); ++code) {
+    const double expected = value_of(number_of<T>(), code);
+    const float got = to_float(T{static_cast<decltype(T::bits)>(code)});
+    ASSERT_TRUE(std::isnan(expected) ? std::isnan(got)
+                                     : got == expected && std::signbit(got) == std::signbit(expected))
+        << "code " << code << " reads as " << got;
+  }
+}
+
+TEST(Numbers, EveryCodeReadsAsItsDefinition) {
+  expect_every_code_read<bf16>();
+  expect_every_code_read<fp16>();
+  expect_every_code_read<fp8_e4m3fn>();
+  expect_every_code_read<fp8_e4m3fnuz>();
+  expect_every_code_read<e8m0>();
+  for (int code = 0; code < 256; ++code) {
+    const fp4_e2m1x2 pair{static_cast<std::uint8_t>(code)};
+    EXPECT_EQ(detail::element<fp4_e2m1x2>::read(&pair, 0), value_of(number::e2m1, code % 16));
+    EXPECT_EQ(detail::element<fp4_e2m1x2>::read(&pair, 1), value_of(number::e2m1, code / 16));
+  }
+}
+
+}  // namespace
+}  // namespace mla::test

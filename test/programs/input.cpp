@@ -1,0 +1,115 @@
+// Lengths files, shapes and flags, as people write them.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "../../examples/support/lengths.hpp"
+
+namespace {
+
+using support::parse_lengths;
+using support::parse_shape;
+
+std::string complaint(const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+TEST(LengthsFile, ReadsTheSameHoweverItWasSaved) {
+  const std::string utf16(
+      "\xFF\xFE"
+      "1\0"
+      "1\0"
+      "7\0"
+      "3\0\r\0\n\0"
+      "0\0\r\0\n\0"
+      "9\0"
+      "8\0",
+      24);
+  for (const std::string& text : std::vector<std::string>{
+           "1173\n0\n98\n", "1173\n0\n98", "1173\r\n0\r\n98\r\n", "1173\r0\r98\r",
+           "\xEF\xBB\xBF"
+           "1173\n0\n98\n",
+           utf16, "\n1173\n\n 0\t\n98\n,,\n", "cache length\n1173\n0\n98\n",
+           "Chat trace\n\n\"length\"\n\"1173\"\n\"0\"\n\"98\"\n", "# 3 requests\n1173 # the first\n0\n98\n",
+           "1173,0,98\n", "lengths\n1173, 0, 98,\n", "1173;0;98", "1173 0 98", "1173,\n0,\n98,\n",
+           "1173.0\n0.0\n98.00\n", "id,Length,model\n7,1173,a\n8,0,b\n9,98,\n"}) {
+    EXPECT_EQ(parse_lengths(text), (std::vector{1173, 0, 98})) << text;
+  }
+  EXPECT_EQ(parse_lengths("128,256,512"), (std::vector{128, 256, 512}));
+  EXPECT_EQ(parse_lengths("128, 256"), (std::vector{128, 256}));
+}
+
+TEST(LengthsFile, NamesTheLineThatItCannotRead) {
+  const struct {
+    const char* text;
+    int line;
+  } cases[] = {{"5\r\n\r\n-3\r\n", 3},
+               {"5\n1.5\n", 2},
+               {"5\nabc\n", 2},
+               {"l173\n5\n", 1},
+               {"5\n99999999999\n", 2},
+               {"5\n1e3\n", 2},
+               {"5\n1.000\n", 2},
+               {"980\n1,173\n", 2},
+               {"980\n1 173\n", 2},
+               {"980\n\"1,173\"\n", 2},
+               {"24,966\n", 1},
+               {"12,048,576\n", 1},
+               {"1,8\n1,108\n", 1},
+               {"batch,total_tokens\n1,8\n1,108\n", 1},
+               {"batch,total_tokens\n16,4000\n", 1},
+               {"batch total_tokens\n16 4000\n", 2},
+               {"id,length\n1,980\n2,1,173\n", 3},
+               {"id,length\n1,980\n2\n", 3}};
+  for (const auto& bad : cases) {
+    const std::string message = complaint([&] { parse_lengths(bad.text); });
+    EXPECT_TRUE(message.starts_with("line " + std::to_string(bad.line) + ": "))
+        << bad.text << "gave: " << message;
+  }
+  EXPECT_EQ(complaint([] { parse_lengths("length\n\n"); }), "holds no lengths");
+  EXPECT_EQ(complaint([] { support::read_lengths("no-such-file"); }), "no-such-file: cannot be read");
+  EXPECT_EQ(complaint([] { support::read_lengths("."); }), ".: cannot be read");
+}
+
+TEST(Shape, SumsItsTerms) {
+  EXPECT_EQ(parse_shape("700+2x5+0"), (std::vector{700, 5, 5, 0}));
+  EXPECT_EQ(parse_shape("11/3"), (std::vector{4, 4, 3}));
+  for (const char* bad : {"", "4x", "0x5", "4x5x6", "4x-1", "5+", "1/0"}) {
+    EXPECT_TRUE(complaint([&] { parse_shape(bad); }).starts_with("in the shape")) << bad;
+  }
+}
+
+TEST(PageCounts, GivesAnEmptyRequestNoPage) {
+  const support::page_counts counts({8, 0, 9}, 4);
+  EXPECT_EQ(counts.indptr, (std::vector{0, 2, 2, 5}));
+  EXPECT_EQ(counts.last_page_len, (std::vector{4, 0, 1}));
+  EXPECT_NE(complaint([] { return support::page_counts({1 << 30, 1}, 1); }), "accepted");
+}
+
+support::flags flags_of(std::vector<std::string> words) {
+  std::vector<char*> argv{nullptr};
+  for (std::string& word : words) argv.push_back(word.data());
+  return {static_cast<int>(argv.size()), argv.data()};
+}
+
+TEST(Flags, TakeBothSpellingsAndRefuseTheRest) {
+  support::flags flags = flags_of({"--heads=5", "--shape", "1,2", "--shape", "3", "--lenght", "4"});
+  EXPECT_EQ(flags.number("--heads", 1, 9), 5);
+  EXPECT_EQ(flags.list("--shape"), (std::vector<std::string>{"1", "2", "3"}));
+  EXPECT_TRUE(complaint([&] { flags.refuse_others(); }).starts_with("unknown argument '--lenght'"));
+  EXPECT_EQ(complaint([] { flags_of({"--heads"}).text("--heads"); }), "--heads needs a value");
+  EXPECT_EQ(complaint([] { flags_of({"--heads=1", "--heads=2"}).text("--heads"); }),
+            "--heads may be given only once");
+  EXPECT_EQ(complaint([] { flags_of({"--heads", "0"}).number("--heads", 1, 9); }),
+            "--heads must be a whole number from 1 to 9, not '0'");
+}
+
+}  // namespace
