@@ -83,7 +83,9 @@ template <class... Parameters>
 const void* register_kernel(void (*kernel)(Parameters...)) {
   const void* handle = reinterpret_cast<const void*>(kernel);
   register_kernel(handle, [kernel](void** arguments) -> std::function<void()> {
-    const std::tuple<Parameters...> copies{*static_cast<const Parameters*>(*arguments++)...};
+    const auto copies = [&]<std::size_t... I>(std::index_sequence<I...>) {
+      return std::tuple<Parameters...>(*static_cast<const Parameters*>(arguments[I])...);
+    }(std::index_sequence_for<Parameters...>{});
     return [kernel, copies] { std::apply(kernel, copies); };
   });
   return handle;
