@@ -32,7 +32,7 @@ struct share {
   int request = max_int;      // the first request in it that is still to be looked at
   std::int64_t position = 0;  // where that request starts
   int cell = 0;               // the first of its cells that is still to be looked at
-  piece ready;                // if it has rows, a piece that comes before all those
+  piece ready{};              // if it has rows, a piece that comes before all those
 
   [[nodiscard]] MLA_DEVICE std::int64_t begin() const { return team * size; }
   [[nodiscard]] MLA_DEVICE std::int64_t end() const { return begin() + size; }
