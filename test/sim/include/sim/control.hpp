@@ -16,10 +16,10 @@ extern const target chip;
 
 /// A deliberate defect of the machine, for showing that the tests notice one.
 struct defects {
-  std::string dropped_barrier;  ///< "file:line" of a barrier that stops no wave
-  std::string dropped_wait;     ///< "file:line" of a wait that lands no load
-  bool swapped_lanes = false;   ///< lane groups 1 and 2 of an MFMA's first operand change places
-  bool wrong_fp8_bias = false;  ///< fp8 has the other chip's bias
+  std::string dropped_barrier{};  ///< "file:line" of a barrier that stops no wave
+  std::string dropped_wait{};     ///< "file:line" of a wait that lands no load
+  bool swapped_lanes = false;     ///< lane groups 1 and 2 of an MFMA's first operand change places
+  bool wrong_fp8_bias = false;    ///< fp8 has the other chip's bias
 };
 
 struct machine_settings {

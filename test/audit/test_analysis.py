@@ -1,0 +1,98 @@
+"""The audit's reading of assembly, on loops small enough to count by eye."""
+
+import unittest
+
+from audit import assembly, bars, pipes
+from audit.build import AuditError
+from audit.chips import CHIPS
+
+MFMA = "v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[0:3]"
+LOAD = "global_load_dwordx4 v[0:3], v[4:5], off"
+
+# A loop over pieces around a main loop, in which some waves skip an MFMA and a rare block rescales.
+KERNEL = f"""
+.LBB0_1:
+    {MFMA}
+.LBB0_2:  ; the main loop
+    s_cbranch_vccnz .LBB0_3
+    {MFMA}
+    v_exp_f32_e32 v0, v0
+.LBB0_3:
+    s_barrier
+    s_cbranch_vccz .LBB0_4
+    ; rare path
+    v_mul_f32_e32 v0, v0, v1
+    v_mul_f32_e32 v2, v2, v1
+.LBB0_4:
+    s_cbranch_execz .LBB0_5
+    ds_write_b32 v0, v1
+.LBB0_5:
+    {MFMA}
+    s_cbranch_scc1 .LBB0_2
+    s_cbranch_scc0 .LBB0_1
+    s_endpgm
+"""
+
+
+def trip(*lines):
+    return assembly.parse_blocks("\n".join(lines))[0].instructions
+
+
+class MainLoop(unittest.TestCase):
+    def test_takes_the_longest_path_of_the_inner_loop_but_for_rare_blocks(self):
+        loop = assembly.main_loop(assembly.parse_blocks(KERNEL))
+        self.assertEqual(loop.label, ".LBB0_2")
+        counts = {kind: assembly.count(loop.hot, kind) for kind in assembly.KINDS}
+        self.assertEqual(counts, {"mfma": 2, "valu": 1, "lds": 1, "load": 0, "scalar": 4, "wait": 1})
+        self.assertEqual((len(loop.light), loop.rare_extra, loop.longest), (7, 2, 11))
+
+    def test_counts_an_unmarked_branch_in_full(self):
+        loop = assembly.main_loop(assembly.parse_blocks(KERNEL.replace(assembly.RARE_MARK, "")))
+        self.assertEqual(len(loop.hot), 11)
+
+    def test_refuses_a_kernel_without_one(self):
+        with self.assertRaisesRegex(AuditError, "no loop with an MFMA"):
+            assembly.main_loop(assembly.parse_blocks(f"{MFMA}\ns_endpgm"))
+
+
+class BytesInFlight(unittest.TestCase):
+    def test_are_those_that_the_deepest_wait_leaves(self):
+        self.assertEqual(pipes.least_bytes_in_flight(trip(LOAD, "s_waitcnt vmcnt(5)", "s_waitcnt vmcnt(3)")), 3072)
+
+    def test_are_none_after_a_full_wait(self):
+        self.assertEqual(pipes.least_bytes_in_flight(trip(LOAD, "s_waitcnt vmcnt(0) lgkmcnt(1)", LOAD)), 0)
+
+    def test_ignore_lds_waits_and_count_each_load_at_its_width(self):
+        loads = trip(LOAD, "global_load_lds_dword v[0:1], off", "s_waitcnt lgkmcnt(0)", "s_waitcnt vmcnt(2)")
+        self.assertEqual(pipes.least_bytes_in_flight(loads), 1024 + 256)
+
+
+class Replay(unittest.TestCase):
+    def clocks(self, trips):
+        return pipes.replay(trips, CHIPS["gfx942"], 1, 1)
+
+    def test_vector_work_hides_behind_an_mfma(self):
+        self.assertEqual(self.clocks([trip(MFMA, *["v_mov_b32 v8, v9"] * 3)] * 4), 16)
+
+    def test_waves_share_their_simd_and_the_lds(self):
+        self.assertEqual(self.clocks([trip(MFMA)] * 8), 32)
+        self.assertEqual(self.clocks([trip("ds_read_b128 v[0:3], v4")] * 4), 32)
+
+    def test_a_barrier_waits_for_the_slowest_wave(self):
+        early, late = trip("s_nop 9", "s_barrier", "s_barrier"), trip("s_barrier", "s_nop 9", "s_barrier")
+        self.assertEqual(self.clocks([early, late]), 88)
+
+
+class Chips(unittest.TestCase):
+    def test_budgets(self):
+        self.assertEqual([round(chip.clocks_to_read(576)) for chip in CHIPS.values()], [69, 44])
+
+    def test_occupancy(self):
+        fitting = CHIPS["gfx942"].resident_workgroups
+        self.assertEqual([fitting(256, 32768, 4), fitting(257, 32768, 4), fitting(64, 32769, 4)], [2, 1, 1])
+
+
+class Bars(unittest.TestCase):
+    def test_a_spill_in_any_kernel_misses_the_bar(self):
+        kernels = [assembly.Kernel("k", {"private_segment_fixed_size": 0, "vgpr_spill_count": n}, []) for n in (0, 1)]
+        self.assertEqual([bar.reaches(bar.limit) for bar in bars.of_resources(kernels)], [True, False])

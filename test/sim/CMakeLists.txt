@@ -1,0 +1,50 @@
+# The wave simulator: the HIP code path through the host compiler. See docs/simulator.md.
+find_package(Boost CONFIG COMPONENTS context)
+if(NOT Boost_FOUND)
+  message(WARNING "Boost.Context is missing, so the AMD kernels will not be simulated: run `scripts/install test`.")
+  return()
+endif()
+
+option(MLA_SIM_SANITIZERS "Also run the simulated kernels under AddressSanitizer and UBSan" ON)
+set(sanitized_configs_gfx942 fnuz_list mxfp4_table)
+set(sanitized_configs_gfx950 fn_q_fast v32_sparse)
+
+# Optimised in every build type, and never instrumented: its memcpy calls are what a sanitizer checks.
+add_library(mla_sim_machine STATIC machine/matrix.cpp machine/memory.cpp machine/runtime.cpp machine/scheduler.cpp)
+target_include_directories(mla_sim_machine PUBLIC include)
+target_link_libraries(mla_sim_machine PUBLIC mla::mla PRIVATE Boost::context mla_warnings)
+target_compile_options(mla_sim_machine PRIVATE -O3)
+
+add_library(mla_sim_inputs STATIC probe/inputs.cpp)
+target_link_libraries(mla_sim_inputs PUBLIC mla_sim_machine PRIVATE mla_warnings)
+
+# mla_simulate(<target> <gfx942|gfx950>)
+# Makes a host program run its kernels on the simulator. -O1 is the quickest to compile and run together.
+function(mla_simulate target chip)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/machine/chip.cpp)
+  target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include)
+  target_compile_definitions(${target} PRIVATE MLA_SIMULATOR __${chip}__)
+  target_compile_options(${target} PRIVATE -O1)
+  target_link_libraries(${target} PRIVATE mla_sim_machine)
+endfunction()
+
+foreach(chip gfx942 gfx950)
+  mla_add_program(sim_machine_${chip} cpu machine_test.cpp teeth_test.cpp teeth_config.cpp)
+  target_compile_definitions(sim_machine_${chip} PRIVATE MLA_MFMA_LAYOUTS="${CMAKE_CURRENT_SOURCE_DIR}/mfma_layouts.txt")
+  target_link_libraries(sim_machine_${chip} PRIVATE mla_sim_inputs GTest::gtest_main)
+  mla_simulate(sim_machine_${chip} ${chip})
+  mla_add_gtest(sim.machine.${chip} sim_machine_${chip})
+
+  mla_add_suite(suite_${chip} cpu SIMULATED CONFIGS ${MLA_TEST_CONFIGS})
+  mla_simulate(suite_${chip} ${chip})
+  mla_add_gtest(sim.suite.${chip} suite_${chip})
+
+  if(MLA_SIM_SANITIZERS)
+    set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+    mla_add_suite(suite_${chip}_sanitized cpu SIMULATED CONFIGS ${sanitized_configs_${chip}})
+    mla_simulate(suite_${chip}_sanitized ${chip})
+    target_compile_options(suite_${chip}_sanitized PRIVATE ${sanitize})
+    target_link_options(suite_${chip}_sanitized PRIVATE ${sanitize})
+    mla_add_gtest(sim.sanitized.${chip} suite_${chip}_sanitized)
+  endif()
+endforeach()
