@@ -28,20 +28,22 @@ cache_view<typename Config::cache, Access> read_cache(call& from) {
   const int rope_offset = layout::latent_bytes + (scales ? 0 : layout::scale_bytes);
   const int row_bytes = rope_offset + (rope ? 0 : layout::rope_bytes);
   rows.expect_shape({any, any, row_bytes / rows.element_bytes()}, "pages, page_size, row");
+  const int pages = rows.size(0);
+  const int page_size = rows.size(1);
   cache_view<typename Config::cache, Access> cache;
-  cache.pages = rows.size(0);
-  cache.page_size = rows.size(1);
+  cache.pages = pages;
+  cache.page_size = page_size;
   cache.scale = scale.scalar();
   read_plane(cache.latent, rows, 0);
 
   if (rope) {
-    rope.expect_shape({cache.pages, cache.page_size, layout::rope_bytes / rope.element_bytes()},
-                      "pages, page_size, rope");
+    const std::int64_t width = layout::rope_bytes / rope.element_bytes();
+    rope.expect_shape({pages, page_size, width}, "pages, page_size, rope");
   }
   read_plane(cache.rope, rope ? rope : rows, rope ? 0 : rope_offset);
 
   if (scales) {
-    scales.expect_shape({cache.pages, cache.page_size, any}, "pages, page_size, scales");
+    scales.expect_shape({pages, page_size, any}, "pages, page_size, scales");
     if (scales.shape()[2] * scales.element_bytes() < layout::scale_bytes) {
       scales.refuse(std::to_string(layout::scale_count) + " scales a row",
                     "shape " + describe(scales.shape()));
