@@ -71,6 +71,8 @@ foreach(backend IN LISTS MLA_BACKENDS)
 endforeach()
 
 if("cpu" IN_LIST MLA_BACKENDS)
+  add_subdirectory(compile)
+  add_subdirectory(host)
   add_subdirectory(sim)
 endif()
 

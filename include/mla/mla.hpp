@@ -2,7 +2,9 @@
 #pragma once
 
 #include "mla/core/platform.hpp"
+#include "mla/cpu/decode.hpp"
 #include "mla/cpu/elementwise.hpp"
+#include "mla/cpu/validate.hpp"
 #include "mla/device/check.hpp"
 #include "mla/format/packed.hpp"
 #include "mla/version.hpp"
@@ -10,4 +12,5 @@
 #if MLA_GPU
 #include "mla/device/decode.hpp"
 #include "mla/device/elementwise.hpp"
+#include "mla/device/validate.hpp"
 #endif

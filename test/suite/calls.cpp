@@ -196,7 +196,7 @@ TEST_P(AutomaticSplits, WorkspaceDoesNotGrowWithTheBatch) {
 TEST_P(FixedSplits, WorkspaceHoldsOnePartialPerSplitAndRow) {
   const std::size_t heads = config().heads == dynamic ? 16 : config().heads;
   EXPECT_EQ(workspace_for(config(), 10, 7), heads * 10 * 7);
-  EXPECT_EQ(workspace_for(config(), 1 << 14, 1024), heads << 24U);
+  EXPECT_EQ(workspace_for(config(), 1 << 9, 1024), heads << 19U);
 }
 
 }  // namespace

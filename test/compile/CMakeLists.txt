@@ -1,0 +1,67 @@
+# Tests that only run a compiler's front end. The AMD code goes through the host compiler and the simulator's
+# headers, which is several times as fast as a HIP compiler.
+set(include ${PROJECT_SOURCE_DIR}/include)
+set(host ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -Wall -Wextra -Werror -Wfatal-errors)
+set(compiler_cpu ${host} -I${include})
+set(compiler_amd ${host} -DMLA_SIMULATOR -D__gfx950__ -I${PROJECT_SOURCE_DIR}/test/sim/include -I${include})
+set(compilers cpu amd)
+if("cuda" IN_LIST MLA_BACKENDS AND CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA")
+  set(compiler_cuda ${CMAKE_CUDA_COMPILER} -std=c++20 -x cu -arch=sm_90a -ptx -o /dev/null -Werror=all-warnings
+                    -Xcudafe=--error_limit=1 -I${include})
+  list(APPEND compilers cuda)
+endif()
+
+# Every header compiles alone.
+set(empty ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+file(CONFIGURE OUTPUT ${empty} CONTENT "\n")
+file(GLOB_RECURSE headers RELATIVE ${include} CONFIGURE_DEPENDS ${include}/mla/*.hpp)
+foreach(header IN LISTS headers)
+  if(header MATCHES "/(nvidia|hopper)/")
+    set(compiler cuda)
+  elseif(header MATCHES "^mla/(arch|mainloop|block|kernel|device)/")
+    set(compiler amd)
+  else()
+    set(compiler cpu)
+  endif()
+  if(compiler IN_LIST compilers)
+    add_test(NAME alone.${header} COMMAND ${compiler_${compiler}} -include ${header} ${empty})
+  endif()
+endforeach()
+
+add_test(NAME compile.macros COMMAND ${CMAKE_COMMAND} -DINCLUDE=${include} -P ${CMAKE_CURRENT_SOURCE_DIR}/macros.cmake)
+
+# impossible(<name> <compiler> <members> <sentence>)
+# The first error for a config with these members must hold the sentence.
+function(impossible name compiler members sentence)
+  if(NOT compiler IN_LIST compilers)
+    return()
+  endif()
+  file(CONFIGURE OUTPUT ${name}.inc CONTENT "${members};\n")
+  add_test(NAME impossible.${name}
+           COMMAND ${compiler_${compiler}} -I${CMAKE_CURRENT_BINARY_DIR} "-DTEST_MEMBERS=<${name}.inc>"
+                   ${CMAKE_CURRENT_SOURCE_DIR}/impossible.cpp)
+  set_tests_properties(impossible.${name} PROPERTIES PASS_REGULAR_EXPRESSION "error[^\n]*${sentence}")
+endfunction()
+
+add_test(NAME impossible.control COMMAND ${compiler_cpu} ${CMAKE_CURRENT_SOURCE_DIR}/impossible.cpp)
+
+set(int "static constexpr int")
+impossible(query cpu "using query = float" "Config::query must be bf16, fp16 or an fp8 type")
+impossible(output cpu "using output = fp8_e4m3fn" "Config::output must be bf16 or fp16")
+impossible(mixed_halves cpu "using query = fp16" "A 16-bit query and a 16-bit cache must have the same type")
+impossible(latent cpu "${int} latent = 384" "Config::latent must be 256 or 512")
+impossible(rope cpu "${int} rope = 48" "Config::rope must be 0, 32 or 64")
+impossible(heads cpu "${int} heads = 257" "Config::heads must be mla::dynamic or from 1 to 256")
+impossible(page_size cpu "${int} page_size = 0" "Config::page_size must be mla::dynamic or at least 1")
+impossible(splits cpu "${int} splits = 1025" "Config::splits must be mla::dynamic, mla::automatic or from 1 to 1024")
+
+set(tile "static constexpr tile")
+impossible(cdna_rows amd "${tile} gfx942_tile{.rows = 24}" "A CDNA tile must have [^\n]* rows")
+impossible(cdna_tokens amd "${tile} gfx950_tile{.tokens = 48}" "A CDNA tile must have [^\n]* tokens")
+impossible(cdna_waves amd "${tile} gfx942_tile{.waves = 3}" "A CDNA tile must have [^\n]* waves")
+impossible(cdna_stages amd "${tile} gfx950_tile{.stages = 9}" "A CDNA tile must have [^\n]* stages")
+impossible(cdna_memory amd "${tile} gfx950_tile{.tokens = 128, .stages = 4}" "does not fit in LDS")
+impossible(hopper_rows cuda "${tile} sm_90a_tile{.rows = 24}" "An sm_90a tile must have [^\n]* rows")
+impossible(hopper_tokens cuda "${tile} sm_90a_tile{.tokens = 40}" "An sm_90a tile must [^\n]* tokens")
+impossible(hopper_waves cuda "${tile} sm_90a_tile{.waves = 3}" "An sm_90a tile must have [^\n]* waves")
+impossible(hopper_memory cuda "${tile} sm_90a_tile{.stages = 99}" "must fit in [^\n]* shared memory")

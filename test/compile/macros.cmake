@@ -1,0 +1,13 @@
+# cmake -DINCLUDE=<directory> -P macros.cmake: fails if a header defines a macro without the library's prefix.
+file(GLOB_RECURSE headers ${INCLUDE}/*.hpp)
+if(NOT headers)
+  message(FATAL_ERROR "${INCLUDE} holds no headers")
+endif()
+foreach(header IN LISTS headers)
+  file(READ ${header} text)
+  string(REGEX MATCHALL "\n *# *define +[A-Za-z0-9_]+" definitions "${text}")
+  list(FILTER definitions EXCLUDE REGEX "define +MLA_")
+  if(definitions)
+    message(SEND_ERROR "${header} leaks a macro:${definitions}")
+  endif()
+endforeach()

@@ -1,0 +1,27 @@
+# The reference's judge, and what only the CPU back end has.
+mla_add_program(host_test cpu host.cpp)
+target_link_libraries(host_test PRIVATE GTest::gtest_main)
+target_compile_options(host_test PRIVATE -O0)
+mla_add_gtest(host host_test)
+
+option(MLA_CPU_SANITIZERS "Also run the CPU back end under AddressSanitizer and UBSan" ON)
+if(MLA_CPU_SANITIZERS)
+  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+  mla_add_suite(suite_cpu_sanitized cpu CONFIGS v32_list mxfp4_table bf16_sparse)
+  target_compile_options(suite_cpu_sanitized PRIVATE -O1 ${sanitize})
+  target_link_options(suite_cpu_sanitized PRIVATE ${sanitize})
+  mla_add_gtest(suite.cpu.sanitized suite_cpu_sanitized)
+  set_tests_properties(suite.cpu.sanitized PROPERTIES ENVIRONMENT MLA_TEST_SIZE=small)
+endif()
+
+# The program in docs/api.md runs on the CPU, whichever compiler builds it.
+set(page ${PROJECT_SOURCE_DIR}/docs/api.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+file(READ ${page} text)
+string(REGEX REPLACE "^.*```cpp\n([^`]*)```.*$" "\\1" code "${text}")
+file(CONFIGURE OUTPUT api_page.cpp CONTENT "${code}" @ONLY)
+foreach(backend IN LISTS MLA_BACKENDS)
+  mla_add_program(api_page_${backend} ${backend})
+  mla_add_instance(api_page_${backend} ${backend} ${CMAKE_CURRENT_BINARY_DIR}/api_page.cpp api_page)
+  add_test(NAME docs.api.${backend} COMMAND api_page_${backend})
+endforeach()
