@@ -39,8 +39,8 @@ struct read_rows {
     chunk read[((most_chunks + lanes - 1) / lanes) + 1] = {};
     MLA_UNROLL
     for (int step = 0; step * lanes < most_chunks; ++step) {
-      if ((step * lanes) + lane < row_chunks)
-        read[step + 1] = rows[(slot * row_chunks) + (step * lanes) + lane];
+      const int column = (step * lanes) + lane;
+      if (column < row_chunks) read[step + 1] = rows[(slot * row_chunks) + column];
     }
     if (lane == 0 && scale_bytes > 0) read[0] = block_scales[slot * scale_bytes / 16];
     std::uint32_t mixed = 0;

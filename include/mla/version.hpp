@@ -1,9 +1,7 @@
 // The library's version. The CMake package reads it from here.
 #pragma once
 
-// NOLINTBEGIN(*-macro-to-enum): users test these with #if
 #define MLA_VERSION_MAJOR 0
 #define MLA_VERSION_MINOR 1
 #define MLA_VERSION_PATCH 0
-// NOLINTEND(*-macro-to-enum)
 #define MLA_VERSION ((MLA_VERSION_MAJOR * 10000) + (MLA_VERSION_MINOR * 100) + MLA_VERSION_PATCH)

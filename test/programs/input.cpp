@@ -23,24 +23,16 @@ std::string complaint(const std::function<void()>& read) {
 }
 
 TEST(LengthsFile, ReadsTheSameHoweverItWasSaved) {
-  const std::string utf16(
-      "\xFF\xFE"
-      "1\0"
-      "1\0"
-      "7\0"
-      "3\0\r\0\n\0"
-      "0\0\r\0\n\0"
-      "9\0"
-      "8\0",
-      24);
+  std::string utf16 = "\xFF\xFE";
+  for (const char c : std::string("1173\r\n0\r\n98")) utf16 += {c, '\0'};
+  const std::string byte_order_mark = "\xEF\xBB\xBF";
   for (const std::string& text : std::vector<std::string>{
            "1173\n0\n98\n", "1173\n0\n98", "1173\r\n0\r\n98\r\n", "1173\r0\r98\r",
-           "\xEF\xBB\xBF"
-           "1173\n0\n98\n",
-           utf16, "\n1173\n\n 0\t\n98\n,,\n", "cache length\n1173\n0\n98\n",
-           "Chat trace\n\n\"length\"\n\"1173\"\n\"0\"\n\"98\"\n", "# 3 requests\n1173 # the first\n0\n98\n",
-           "1173,0,98\n", "lengths\n1173, 0, 98,\n", "1173;0;98", "1173 0 98", "1173,\n0,\n98,\n",
-           "1173.0\n0.0\n98.00\n", "id,Length,model\n7,1173,a\n8,0,b\n9,98,\n"}) {
+           byte_order_mark + "1173\n0\n98\n", utf16, "\n1173\n\n 0\t\n98\n,,\n",
+           "cache length\n1173\n0\n98\n", "Chat trace\n\n\"length\"\n\"1173\"\n\"0\"\n\"98\"\n",
+           "# 3 requests\n1173 # the first\n0\n98\n", "1173,0,98\n", "lengths\n1173, 0, 98,\n", "1173;0;98",
+           "1173 0 98", "1173,\n0,\n98,\n", "1173.0\n0.0\n98.00\n",
+           "id,Length,model\n7,1173,a\n8,0,b\n9,98,\n"}) {
     EXPECT_EQ(parse_lengths(text), (std::vector{1173, 0, 98})) << text;
   }
   EXPECT_EQ(parse_lengths("128,256,512"), (std::vector{128, 256, 512}));
