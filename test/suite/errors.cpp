@@ -1,7 +1,7 @@
 // What the host refuses: each broken rule has its own message, and nothing is written. Point 11 of the
 // contract.
-#include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "suite/suite.hpp"
 
@@ -10,8 +10,8 @@ namespace {
 
 template <class T>
 void shift(T*& pointer, int bytes) {
-  const auto* moved = static_cast<const char*>(static_cast<const void*>(pointer)) + bytes;
-  pointer = static_cast<T*>(static_cast<void*>(const_cast<char*>(moved)));
+  using byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  pointer = reinterpret_cast<T*>(reinterpret_cast<byte*>(pointer) + bytes);
 }
 
 class refusal_test : public config_test {
@@ -64,7 +64,7 @@ TEST_P(Refusals, Sizes) {
   expect_refusal("splits: must be mla::automatic or from 1 to 1024", [](arguments& a) { a.splits = -1; });
   expect_refusal("splits: must be mla::automatic or from 1 to 1024", [](arguments& a) { a.splits = 1025; });
   if (config().splits == dynamic) {
-    expect_refusal("splits: times tokens times heads must be at most 2^30", [](arguments& a) {
+    expect_refusal("splits: times tokens times heads must be at most 2^25", [](arguments& a) {
       a.tokens = a.batch = 1 << 21;
       a.splits = 1024;
     });

@@ -160,8 +160,8 @@ class decode {
     const int first = current.partial_row(current.part);
     loop::for_each_output(state, args_, current, [&](int row, float lse) {
       return [&, row, lse](int column, const vec<float, 4>& values) {
-        partials.values(first + row, column) = values;
-        if (column == 0) partials.lse(first + row) = lse;
+        partials.values(partials.place(first + row, column)) = values;
+        if (column == 0) partials.lse(partials.place(first + row, 0)) = lse;
       };
     });
   }
@@ -206,7 +206,7 @@ class reduce {
       }
     }
     // The next kernel waits for this one alone, so this one must not end before the decode kernel.
-    detail::arch::wait_for_previous_kernel();
+    if (detail::arch::workgroup_index() == 0) detail::arch::wait_for_previous_kernel();
   }
 
  private:

@@ -9,7 +9,7 @@
 #include "mla/arch/arch.hpp"
 #include "mla/block/schedule.hpp"
 #include "mla/format/format.hpp"
-#include "mla/paging/piece.hpp"
+#include "mla/paging/prefetch.hpp"
 
 #ifndef MLA_X_PREFETCH
 #define MLA_X_PREFETCH 128
@@ -19,14 +19,6 @@ namespace mla::detail {
 
 /// About what a CU reads in the time of a merge and a launch.
 inline constexpr int prefetch_bytes = MLA_X_PREFETCH * 1024;
-
-template <class Latent, class Rope>
-MLA_DEVICE void prefetch_row(const Latent* latent, int latent_bytes, const Rope* rope, int rope_bytes) {
-  const bool adjacent =
-      static_cast<const void*>(rope) == reinterpret_cast<const unsigned char*>(latent) + latent_bytes;
-  arch::prefetch(latent, adjacent ? latent_bytes + rope_bytes : latent_bytes);
-  if (!adjacent && rope_bytes > 0) arch::prefetch(rope, rope_bytes);
-}
 
 template <int Threads, class Config>
 MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& piece) {
@@ -38,16 +30,8 @@ MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& pie
   const bool wanted = index < prefetch_bytes / layout::bytes && token < piece.end;
   const std::int32_t entry = wanted ? read_entry(args, piece.request, token) : -1;
 
-  if (index < piece.rows) {
-    constexpr int size = sizeof(typename Config::query);
-    const query_row place = query_row_of(args, piece, index);
-    prefetch_row(args.q.latent.row(place.token, place.head), Config::latent * size,
-                 args.q.rope.row(place.token, place.head), Config::rope * size);
-  }
-  if (const row_location row = locate_row(args, entry, token); row.state == row_state::present) {
-    prefetch_row(args.cache.latent.row(row.page, row.offset), layout::latent_bytes,
-                 args.cache.rope.row(row.page, row.offset), layout::rope_bytes);
-  }
+  if (index < piece.rows) prefetch_query(args, piece, index);
+  if (wanted) prefetch_cache(args, locate_row(args, entry, token));
 }
 
 MLA_DEVICE bool differ(const request& a, const request& b) {

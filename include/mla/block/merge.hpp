@@ -86,21 +86,23 @@ MLA_DEVICE void merge_slice(const partial_buffer<Config>& partials, const piece&
 
   MLA_NO_UNROLL
   for (int first = piece.part * slice; first < end; first += layout.own_quads() * layout.quad_stride()) {
-    int rows[merge_loads];
+    std::uint32_t places[merge_loads];
+    unsigned used = 0;
     MLA_UNROLL
     for (int i = 0; i < merge_loads; ++i) {
       const int quad = first + layout.quad(i);
-      rows[i] =
-          layout.part(i) < piece.parts && quad < end ? piece.partial_row(layout.part(i)) + row_of(quad) : -1;
+      const bool needed = layout.part(i) < piece.parts && quad < end;
+      places[i] = partials.place(piece.partial_row(min(layout.part(i), piece.parts - 1)), 0) +
+                  static_cast<unsigned>(quad);
+      used |= needed ? 1U << i : 0U;
     }
     arch::wait_for_previous_kernel();
     merged_quad merged[merge_loads];
     MLA_UNROLL
     for (int i = 0; i < merge_loads; ++i) {
       merged[i] = merged_quad::of({}, -infinity);
-      if (rows[i] >= 0)
-        merged[i] = merged_quad::of(partials.values(rows[i], column_of(first + layout.quad(i))),
-                                    partials.lse(rows[i]));
+      if ((used >> i & 1) != 0)
+        merged[i] = merged_quad::of(partials.values(places[i]), partials.lse(places[i]));
     }
 
     MLA_UNROLL

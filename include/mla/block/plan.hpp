@@ -81,12 +81,17 @@ class partial_buffer {
     return static_cast<std::size_t>(plan.partial_rows) * (Config::latent + 1) * sizeof(float);
   }
 
-  [[nodiscard]] MLA_HOST_DEVICE vec<float, 4>& values(std::int64_t row, int column) const {
-    return *reinterpret_cast<vec<float, 4>*>(values_ + (row * Config::latent) + column);
+  /// Four columns of a row are named by their number in the whole buffer.
+  MLA_HOST_DEVICE static std::uint32_t place(int row, int column) {
+    return (static_cast<std::uint32_t>(row) * row_quads) + (static_cast<std::uint32_t>(column) / 4);
   }
-  [[nodiscard]] MLA_HOST_DEVICE float& lse(std::int64_t row) const { return lse_[row]; }
+  [[nodiscard]] MLA_HOST_DEVICE vec<float, 4>& values(std::uint32_t place) const {
+    return reinterpret_cast<vec<float, 4>*>(values_)[place];
+  }
+  [[nodiscard]] MLA_HOST_DEVICE float& lse(std::uint32_t place) const { return lse_[place / row_quads]; }
 
  private:
+  static constexpr std::uint32_t row_quads = Config::latent / 4;
   float* values_;
   float* lse_;
 };

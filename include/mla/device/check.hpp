@@ -21,6 +21,7 @@
 namespace mla::detail {
 
 inline constexpr int max_output_rows = 1 << 30;
+inline constexpr int max_partial_rows = 1 << 25;  // 64 GiB of workspace
 
 /// The fields that describe the cache.
 template <class Config>
@@ -153,8 +154,9 @@ constexpr status check_sizes(const decode_args<Config>& args) {
               "times heads must be at most 2^30"),
       require(args.splits >= 0 && args.splits <= max_splits, "splits",
               "must be mla::automatic or from 1 to 1024"),
-      require(std::int64_t{args.tokens} * args.heads <= max_output_rows / max(most_parts, 1), "splits",
-              "times tokens times heads must be at most 2^30"),
+      require(
+          std::int64_t{args.tokens} * args.heads <= max_partial_rows / max(most_parts, 1) || most_parts <= 1,
+          "splits", "times tokens times heads must be at most 2^25"),
       require(Config::splits == dynamic || args.splits == Config::splits, "splits",
               "must equal Config::splits"),
   });

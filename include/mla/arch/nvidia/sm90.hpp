@@ -19,11 +19,6 @@ MLA_DEVICE shared_address address_of(const void* pointer) {
   return static_cast<shared_address>(__cvta_generic_to_shared(pointer));
 }
 
-template <class T>
-MLA_DEVICE const T& shared_at(shared_address address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
-}
-
 MLA_DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0U, x, lane); }
 MLA_DEVICE const unsigned char* shuffle(const unsigned char* x, int lane) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -72,7 +67,14 @@ MLA_DEVICE void copy_word(shared_address to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-MLA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+/// Closes a batch of copies.
+MLA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `Pending` of this thread's batches are in flight.
+template <int Pending>
+MLA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 /// A barrier in shared memory. A phase ends when the count given to init() has arrived.
 struct mbarrier {
@@ -143,34 +145,6 @@ MLA_DEVICE void store_matrices_transposed(shared_address row, const vec<std::uin
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
                "r"(m[1]), "r"(m[2]), "r"(m[3])
                : "memory");
-}
-
-/// Transposes an 8x8 matrix that lies in the lanes as load_matrices leaves it.
-MLA_DEVICE std::uint32_t transpose_matrix(std::uint32_t word) {
-  std::uint32_t transposed;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(word));
-  return transposed;
-}
-
-/// A warp's matrix product, d[16, 8] += a[16, 16] b[16, 8]. For lane l, with g = l / 4 and t = l % 4:
-///
-///   d   value i is row g + 8 (i / 2), column 2t + i % 2
-///   a   word i is row g + 8 (i % 2), columns 8 (i / 2) + 2t and the next
-///   b   b0 is rows 2t and the next of column g, and b1 is the same 8 rows on
-template <half_float T>
-MLA_DEVICE void warp_product(vec<float, 4>& d, const vec<std::uint32_t, 4>& a, std::uint32_t b0,
-                             std::uint32_t b1) {
-  if constexpr (std::is_same_v<T, bf16>) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-  } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-  }
 }
 
 /// to_float on the conversion units, where they know the type.

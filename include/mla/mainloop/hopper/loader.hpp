@@ -1,5 +1,8 @@
-// The warpgroup that gathers cache rows into the ring. It waits only for free stages, so it runs ahead of the
-// math, from one piece into the next.
+// The warpgroup that works out the pieces and gathers their rows into the ring. It waits only for free
+// stages, so it runs ahead of the math, from one piece into the next.
+//
+// An SM's global loads return in order, so any other load waits for all the rows that are in flight. Hence
+// the loader keeps no more in flight than memory needs, and asks for everything one step before it needs it.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +11,11 @@
 #include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
+#include "mla/paging/prefetch.hpp"
+
+#ifndef MLA_X_FLIGHT
+#define MLA_X_FLIGHT 64
+#endif
 
 namespace mla::detail::hopper {
 
@@ -16,31 +24,55 @@ namespace mla::detail::hopper {
 template <class Config, class Storage>
 class loader {
   using ops = operands<Config>;
-
   static constexpr int latent_blocks = cache_tile<Config>::latent_blocks;
+  static constexpr int wave_tokens = 16;
   static constexpr int lookup_tokens = 2 * tile_tokens;
+  static constexpr int tiles_in_flight = ceil_div(MLA_X_FLIGHT * 1024, tile_tokens* ops::bytes);
 
  public:
-  /// At a slice's `filled`: each lane for its copies, and the warp for its notes.
-  static constexpr int arrivals = arch::wave_size + 1;
-
   MLA_DEVICE explicit loader(Storage& shared) : shared_(shared) {}
 
+  /// Calls body(*this, piece) for each piece, once the piece after it is known too.
+  template <class Pieces, class Body>
+  MLA_DEVICE void run(Pieces& pieces, Body& body) {
+    const piece* current = nullptr;
+    piece_slot* current_slot = nullptr;
+    MLA_NO_UNROLL
+    for (;; piece_ring_.advance()) {
+      if (wave_ == 0) post(pieces);
+      if (current != nullptr) {
+        body(*this, *current);
+        current_slot->drained.arrive_as_wave();
+      }
+      current_slot = &shared_.pieces[piece_ring_.slot];
+      current = next_piece();
+      if (current == nullptr) break;
+    }
+#ifdef MLA_X_LINGER
+    if (!started_) __nanosleep(MLA_X_LINGER);
+#endif
+    arch::wait_for_copies<0>();
+  }
+
   MLA_DEVICE void load(const decode_args<Config>& args, const piece& piece) {
-    const int own_token = (lane() / slice_tokens * tile_tokens) + first_token() + (lane() % slice_tokens);
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
-    const auto entry_at = [&](int token) { return token < end ? read_entry(args, piece.request, token) : 0; };
+    if (!started_) entry_ = entry_at(args, piece, begin);
+    started_ = true;
 
-    std::int32_t entry = entry_at(begin + own_token);
     MLA_NO_UNROLL
     for (int first = begin; first < end; first += lookup_tokens) {
-      row_location row = locate_row(args, entry, first + own_token);
-      if (first + own_token >= end) row.state = row_state::masked;
-      entry = entry_at(first + lookup_tokens + own_token);
+      row_location row = locate_row(args, entry_, first + own_token());
+      if (first + own_token() >= end) row.state = row_state::masked;
+      entry_ = entry_at(args, piece, first + lookup_tokens);
       const row_source source = source_of(args, row);
       MLA_NO_UNROLL
-      for (int half = 0; half < 2 && first + (half * tile_tokens) < end; ++half) fill_slice(source, half);
+      for (int half = 0; half < 2 && first + (half * tile_tokens) < end; ++half) fill_stage(source, half);
+    }
+
+    if (const detail::piece* next = next_piece()) {
+      entry_ = entry_at(args, *next, next->begin);
+      if (const int row = (4 * lane()) + wave_; row < next->rows) prefetch_query(args, *next, row);
     }
   }
 
@@ -55,7 +87,30 @@ class loader {
   };
 
   MLA_DEVICE static int lane() { return arch::thread_index() % arch::wave_size; }
-  [[nodiscard]] MLA_DEVICE int first_token() const { return slice_ * slice_tokens; }
+  [[nodiscard]] MLA_DEVICE int first_token() const { return wave_ * wave_tokens; }
+  [[nodiscard]] MLA_DEVICE int own_token() const {
+    return (lane() / wave_tokens * tile_tokens) + first_token() + (lane() % wave_tokens);
+  }
+
+  [[nodiscard]] MLA_DEVICE const piece* next_piece() {
+    return shared_.pieces[piece_ring_.slot].take(piece_ring_.lap);
+  }
+
+  template <class Pieces>
+  MLA_DEVICE void post(Pieces& pieces) {
+    piece next;
+    if (!pieces.next(next)) next.rows = 0;
+    piece_slot& slot = shared_.pieces[piece_ring_.slot];
+    slot.drained.wait(piece_ring_.lap ^ 1);
+    if (lane() == 0) slot.piece = next;
+    slot.filled.arrive_as_wave();
+  }
+
+  /// This lane's entry of the lookup that starts at token `first`.
+  [[nodiscard]] MLA_DEVICE std::int32_t entry_at(const decode_args<Config>& args, const piece& piece,
+                                                 int first) const {
+    return first + own_token() < piece.end ? read_entry(args, piece.request, first + own_token()) : 0;
+  }
 
   MLA_DEVICE static row_source source_of(const decode_args<Config>& args, row_location row) {
     const bool present = row.state == row_state::present;
@@ -68,18 +123,20 @@ class loader {
   }
 
   /// `own` counts in the lanes of this half of the warp. Rows that are not present become zeros.
-  MLA_DEVICE void fill_slice(const row_source& own, int half) {
+  MLA_DEVICE void fill_stage(const row_source& own, int half) {
     tile_notes<Config>& notes = shared_.notes[ring_.slot];
     const int chunk = lane() % arch::block_chunks;
     const unsigned present_lanes = arch::ballot(own.state == row_state::present);
-    notes.drained[slice_].wait(ring_.lap ^ 1);
+    const arch::shared_address tile =
+        arch::address_of(&shared_.tiles[ring_.slot]) + (first_token() * arch::block_row_bytes);
+    notes.drained.wait(ring_.lap ^ 1);
+    arch::wait_for_copies<tiles_in_flight - 1>();
     MLA_UNROLL
-    for (int i = 0; i < slice_tokens; i += 4) {
+    for (int i = 0; i < wave_tokens; i += 4) {
       const int row = i + (lane() / arch::block_chunks);
-      const int owner = (half * slice_tokens) + row;
+      const int owner = (half * wave_tokens) + row;
       const bool present = (present_lanes >> owner & 1) != 0;
-      const arch::shared_address to = arch::address_of(&shared_.tiles[ring_.slot]) +
-                                      (first_token() * arch::block_row_bytes) + arch::swizzled(row, chunk);
+      const arch::shared_address to = tile + arch::swizzled(row, chunk);
 
       const bytes latent = arch::shuffle(own.latent, owner) + (chunk * arch::chunk_bytes);
       MLA_UNROLL
@@ -94,10 +151,11 @@ class loader {
       if constexpr (ops::scale_count > 0)
         copy_scales(notes, first_token() + row, chunk, arch::shuffle(own.scales, owner), present);
     }
-    notes.filled[slice_].arrive_after_copies();
-    if (lane() / slice_tokens == half)
-      notes.mask[first_token() + (lane() % slice_tokens)] = token_mask(own.state);
-    notes.filled[slice_].arrive_as_wave();
+    arch::commit_copies();
+    notes.filled.arrive_after_copies();
+    if (lane() / wave_tokens == half)
+      notes.mask[first_token() + (lane() % wave_tokens)] = token_mask(own.state);
+    notes.filled.arrive_as_wave();
     ring_.advance();
   }
 
@@ -114,9 +172,15 @@ class loader {
     }
   }
 
-  int slice_ = arch::wave_index() % tile_slices;
   Storage& shared_;
+  int wave_ = arch::wave_index() % 4;
   ring_position<Storage::stages> ring_;
+  ring_position<piece_slots> piece_ring_;
+  std::int32_t entry_ = 0;  // of the next lookup
+  bool started_ = false;
 };
+
+/// At a tile's `filled`: each lane for its copies, and each warp for its notes.
+inline constexpr int loader_arrivals = arch::warpgroup_size + 4;
 
 }  // namespace mla::detail::hopper

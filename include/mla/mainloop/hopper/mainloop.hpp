@@ -1,17 +1,23 @@
-// The main loop for sm_90a. One warpgroup loads tiles of 64 tokens into a ring in shared memory, and one or
-// two others each attend their own query rows to every tile.
+// The main loop for sm_90a. One warpgroup loads tiles of 64 tokens into a ring in shared memory, and two
+// others attend to them: to every other tile with all the query rows, or at 64 rows to every tile with half
+// of them.
 #pragma once
 
 #include <utility>
 
 #include "mla/mainloop/hopper/loader.hpp"
-#include "mla/mainloop/hopper/narrow.hpp"
+#include "mla/mainloop/hopper/math.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
-#include "mla/mainloop/hopper/wide.hpp"
 #include "mla/mainloop/mainloop.hpp"
 
+#ifndef MLA_X_LR
+#define MLA_X_LR 80
+#endif
 #ifndef MLA_X_LEAST
 #define MLA_X_LEAST 64
+#endif
+#ifndef MLA_X_PIECE
+#define MLA_X_PIECE 48
 #endif
 
 namespace mla::detail {
@@ -21,55 +27,65 @@ struct tile_rows<Config, target::sm_90a> {
   using choices = std::integer_sequence<int, 16, 32, 64>;
 };
 
+namespace hopper {
+
+/// The stages that fit beside the math warps' memory. Two kilobytes stay free for the scheduler and the
+/// pieces.
+template <class Config, int Rows>
+inline constexpr int fitting_stages =
+    (arch::max_shared_bytes - 2048 - static_cast<int>(sizeof(math_storage<Config, Rows>))) /
+    static_cast<int>(sizeof(cache_tile<Config>) + sizeof(tile_notes<Config>));
+
+/// MXFP4, and an fp16 q over a narrow cache, leave room for fewer rows than the others.
+template <class Config>
+constexpr int fitting_rows(int rows) {
+  if (rows >= 64 && fitting_stages<Config, 64> >= 2) return 64;
+  return rows >= 32 && fitting_stages<Config, 32> >= 2 ? 32 : 16;
+}
+
+}  // namespace hopper
+
 template <class Config, int Rows>
 struct mainloop<Config, target::sm_90a, Rows> {
  private:
   static constexpr tile requested = Config::sm_90a_tile;
-  static_assert(Rows == 16 || Rows == 32 || Rows == 64, "An sm_90a tile must have 16, 32 or 64 rows.");
-  static constexpr bool narrow = Rows == 16;
-  static constexpr int tokens = requested.tokens != automatic ? requested.tokens : narrow ? 16 : 64;
-  static_assert(narrow ? tokens == 16 || tokens == 32 : tokens == 64,
-                "An sm_90a tile must step by 16 or 32 tokens if it has 16 rows, and by 64 if it has more.");
   static constexpr int waves = 12;
+  static constexpr int math_waves = 8;
+  static constexpr int rows = hopper::fitting_rows<Config>(Rows);
+  static constexpr int fitting_stages = hopper::fitting_stages<Config, rows>;
+  static constexpr int stages = requested.stages != automatic ? requested.stages : min(fitting_stages, 6);
+
+  static_assert(Rows == 16 || Rows == 32 || Rows == 64, "An sm_90a tile must have 16, 32 or 64 rows.");
+  static_assert(requested.tokens == automatic || requested.tokens == hopper::tile_tokens,
+                "An sm_90a tile must have 64 tokens, the height of a warpgroup's matrix product.");
   static_assert(requested.waves == automatic || requested.waves == waves,
                 "An sm_90a tile must have 12 waves: 4 that load and 8 that compute.");
-  static constexpr int math_waves = 8;
-
-  static constexpr int step_slices = clamp(tokens / hopper::slice_tokens, 1, 2);
-  static constexpr int group_rows = Rows == 64 ? 32 : 16;
-  using math_storage = std::conditional_t<narrow, hopper::narrow_storage<Config, step_slices>,
-                                          hopper::wide_storage<Config, group_rows>>;
-
-  // Two kilobytes stay free for the scheduler and the pieces.
-  static constexpr int stage_bytes = sizeof(hopper::cache_tile<Config>) + sizeof(hopper::tile_notes<Config>);
-  static constexpr int fitting_stages =
-      (arch::max_shared_bytes - 2048 - static_cast<int>(sizeof(math_storage))) / stage_bytes;
-  static constexpr int stages =
-      requested.stages != automatic ? requested.stages : clamp(fitting_stages, 1, 6);
   static_assert(
-      stages >= 1 && stages <= fitting_stages,
-      "An sm_90a tile must have at least one stage, and its stages must fit in 227 KiB of shared memory.");
+      stages >= 2 && stages <= fitting_stages,
+      "An sm_90a tile must have at least two stages, and its stages must fit in 227 KiB of shared memory.");
 
-  static constexpr bool lean = narrow && step_slices == 1 && hopper::operands<Config>::query_terms == 1;
+  // At 16 rows a quarter of the SM's registers stays free, so that the reduce kernel can wait beside this
+  // one.
+  static constexpr int loader_registers = rows == 16 ? MLA_X_LR : 72;
+  static constexpr int math_registers = rows == 16 ? (384 - MLA_X_LR) / 2 : 216;
 
  public:
-  static constexpr tile shape{.tokens = tokens, .rows = Rows, .waves = waves, .stages = stages};
+  static constexpr tile shape{.tokens = hopper::tile_tokens, .rows = rows, .waves = waves, .stages = stages};
   static constexpr int threads = waves * arch::wave_size;
-  static constexpr int launch_threads = lean ? 512 : threads;
+  static constexpr int launch_threads = rows == 16 ? 512 : threads;
   static constexpr int workgroups_per_cu = 1;
-  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 48, .cut = 64, .least_share = MLA_X_LEAST};
+  static constexpr loop_costs costs{
+      .granule_log2 = 4, .piece = MLA_X_PIECE, .cut = 64, .least_share = MLA_X_LEAST};
 
-  using storage = hopper::shared_storage<Config, math_storage, stages>;
+  using storage = hopper::shared_storage<Config, hopper::math_storage<Config, rows>, stages>;
+  using math = hopper::math_group<Config, storage, rows>;
   using loader = hopper::loader<Config, storage>;
-  using math = std::conditional_t<narrow, hopper::narrow_math<Config, storage, step_slices>,
-                                  hopper::wide_math<Config, storage, group_rows>>;
 
   MLA_DEVICE static void prepare(storage& shared) {
     const int thread = arch::thread_index();
-    if (thread < stages * hopper::tile_slices) {
-      auto& notes = shared.notes[thread / hopper::tile_slices];
-      notes.filled[thread % hopper::tile_slices].init(loader::arrivals);
-      notes.drained[thread % hopper::tile_slices].init(math::arrivals);
+    if (thread < stages) {
+      shared.notes[thread].filled.init(hopper::loader_arrivals);
+      shared.notes[thread].drained.init(math::arrivals);
     }
     if (thread < hopper::piece_slots) {
       shared.pieces[thread].filled.init(1);
@@ -79,37 +95,18 @@ struct mainloop<Config, target::sm_90a, Rows> {
 
   template <class Pieces, class Body>
   MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
-    const int thread = arch::thread_index();
-    hopper::ring_position<hopper::piece_slots> ring;
     if (arch::wave_index() >= math_waves) {
-      arch::shrink_registers<lean ? 64 : 72>();
-      loader state(shared);
-      MLA_NO_UNROLL
-      for (;; ring.advance()) {
-        hopper::piece_slot& slot = shared.pieces[ring.slot];
-        if (arch::wave_index() == math_waves) {
-          piece next;
-          if (!pieces.next(next)) next.rows = 0;
-          slot.drained.wait(ring.lap ^ 1);
-          if (thread % arch::wave_size == 0) slot.piece = next;
-          slot.filled.arrive_as_wave();
-        }
-        slot.filled.wait(ring.lap);
-        if (arch::uniform(slot.piece.rows) == 0) break;
-        body(state, slot.piece);
-        slot.drained.arrive_as_wave();
-      }
-      arch::wait_for_copies();
+      arch::shrink_registers<loader_registers>();
+      loader(shared).run(pieces, body);
     } else {
-      arch::grow_registers<lean ? 160 : 216>();
+      arch::grow_registers<math_registers>();
       math state(shared);
+      hopper::ring_position<hopper::piece_slots> ring;
       MLA_NO_UNROLL
-      for (;; ring.advance()) {
-        hopper::piece_slot& slot = shared.pieces[ring.slot];
-        slot.filled.wait(ring.lap);
-        if (arch::uniform(slot.piece.rows) == 0) break;
-        body(state, slot.piece);
-        slot.drained.arrive_as_wave();
+      while (const piece* current = shared.pieces[ring.slot].take(ring.lap)) {
+        body(state, *current);
+        shared.pieces[ring.slot].drained.arrive_as_wave();
+        ring.advance();
       }
     }
   }
@@ -127,9 +124,9 @@ struct mainloop<Config, target::sm_90a, Rows> {
                                          const piece& /*piece*/, Visit /*visit*/) {}
 
   template <class Visit>
-  MLA_DEVICE static void for_each_output(math& state, const decode_args<Config>& args, const piece& piece,
+  MLA_DEVICE static void for_each_output(math& state, const decode_args<Config>& /*args*/, const piece& piece,
                                          Visit visit) {
-    state.for_each_output(args, piece, visit);
+    state.for_each_output(piece, visit);
   }
 };
 

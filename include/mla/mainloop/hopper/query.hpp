@@ -12,51 +12,47 @@ namespace mla::detail::hopper {
 
 inline constexpr int block_values = 64;  // 16-bit values in a row of a block
 
-/// The B operands of one math warpgroup with `Rows` query rows. Each is [Rows, 64] blocks.
+/// q as blocks of [Rows, 64].
 template <class Config, int Rows>
-struct alignas(1024) group_operands {
-  using ops = operands<Config>;
+struct alignas(1024) query_operand {
   static constexpr int block_bytes = Rows * arch::block_row_bytes;
-  static constexpr int query_blocks = ceil_div(Config::latent + Config::rope, block_values);
-  union {
-    unsigned char query[ops::query_terms][query_blocks][block_bytes];
-    float staged_output[Rows / 2][Config::latent];  // once q is done with
-  };
-  unsigned char weights[ops::scales_sums ? ops::scale_count : 1][block_bytes];
+  static constexpr int term_blocks = ceil_div(Config::latent + Config::rope, block_values);
+  unsigned char blocks[operands<Config>::query_terms][term_blocks][block_bytes];
 };
 
-/// One thread's eighth of the latent or rope part of a q row, which will meet cache elements of type T.
+/// One of `Lanes` threads' share of the latent or rope part of a q row, which will meet cache elements of
+/// type T.
 ///
 /// A 16-byte chunk of the cache holds 8E values, E to each 16-bit unit, and widening hands the product value
 /// i of every unit first. q is put in the same order: of each run of 8E values, chunk i holds i, i + E, i +
 /// 2E...
-template <class Config, class T, int Width>
+template <class Config, class T, int Width, int Lanes>
 class query_part {
   using ops = operands<Config>;
   using query = typename Config::query;
   static constexpr int per_unit = 16 / element<T>::bits;
   static constexpr int run_values = 8 * per_unit;
   static constexpr int runs = Width / run_values;
-  static constexpr int own_runs = ceil_div(runs, 8);
+  static constexpr int own_runs = ceil_div(runs, Lanes);
   using run_words = vec<std::uint32_t, run_values * sizeof(query) / 4>;
   using chunk = vec<std::uint32_t, 4>;
 
  public:
   /// `row` may be null, for zeros.
-  MLA_DEVICE void load(const query* row, int eighth) {
+  MLA_DEVICE void load(const query* row, int lane) {
     MLA_UNROLL
     for (int i = 0; i < own_runs; ++i) {
-      const int run = (8 * i) + eighth;
+      const int run = (Lanes * i) + lane;
       words_[i] = row != nullptr && run < runs ? reinterpret_cast<const run_words*>(row)[run] : run_words{};
     }
   }
 
   /// `blocks` is [terms, blocks, bytes], and the part starts at `first_block`.
   template <class Blocks>
-  MLA_DEVICE void store(Blocks& blocks, int first_block, int row, int eighth) const {
+  MLA_DEVICE void store(Blocks& blocks, int first_block, int row, int lane) const {
     MLA_UNROLL
     for (int i = 0; i < own_runs; ++i) {
-      const int run = (8 * i) + eighth;
+      const int run = (Lanes * i) + lane;
       if (run >= runs) break;
       MLA_UNROLL
       for (int c = 0; c < per_unit; ++c) {
@@ -85,30 +81,22 @@ class query_part {
   run_words words_[max(own_runs, 1)];
 };
 
-/// One warpgroup stages `Rows` rows of a piece, from `first_row` on. Rows that the piece lacks become zeros.
-template <int Rows, class Config, class Blocks>
-MLA_DEVICE void stage_query(Blocks& blocks, const decode_args<Config>& args, const piece& piece,
-                            int first_row) {
+/// Both math warpgroups stage the rows of a piece. Rows that it lacks become zeros.
+template <class Config, int Rows>
+MLA_DEVICE void stage_query(query_operand<Config, Rows>& operand, const decode_args<Config>& args,
+                            const piece& piece) {
   using ops = operands<Config>;
-  constexpr int rows_at_once = arch::warpgroup_size / 8;
-  constexpr int rounds = Rows / rows_at_once;
-  const int own_row = arch::thread_index() % arch::warpgroup_size / 8;
-  const int eighth = arch::thread_index() % 8;
+  constexpr int lanes = 2 * arch::warpgroup_size / Rows;
+  const int row = arch::thread_index() / lanes;
+  const int lane = arch::thread_index() % lanes;
+  const query_row place = query_row_of(args, piece, row);
 
-  query_part<Config, typename ops::latent_type, Config::latent> latent[rounds];
-  query_part<Config, typename ops::rope_type, Config::rope> rope[rounds];
-  MLA_UNROLL
-  for (int i = 0; i < rounds; ++i) {
-    const int row = first_row + (i * rows_at_once) + own_row;
-    const query_row place = query_row_of(args, piece, row);
-    latent[i].load(row < piece.rows ? args.q.latent.row(place.token, place.head) : nullptr, eighth);
-    rope[i].load(row < piece.rows ? args.q.rope.row(place.token, place.head) : nullptr, eighth);
-  }
-  MLA_UNROLL
-  for (int i = 0; i < rounds; ++i) {
-    latent[i].store(blocks, 0, (i * rows_at_once) + own_row, eighth);
-    rope[i].store(blocks, Config::latent / block_values, (i * rows_at_once) + own_row, eighth);
-  }
+  query_part<Config, typename ops::latent_type, Config::latent, lanes> latent;
+  query_part<Config, typename ops::rope_type, Config::rope, lanes> rope;
+  latent.load(row < piece.rows ? args.q.latent.row(place.token, place.head) : nullptr, lane);
+  rope.load(row < piece.rows ? args.q.rope.row(place.token, place.head) : nullptr, lane);
+  latent.store(operand.blocks, 0, row, lane);
+  rope.store(operand.blocks, Config::latent / block_values, row, lane);
 }
 
 }  // namespace mla::detail::hopper

@@ -11,8 +11,6 @@
 namespace mla::detail::hopper {
 
 inline constexpr int tile_tokens = 64;
-inline constexpr int slice_tokens = 16;  // a tile is filled and freed in slices, one to each loader warp
-inline constexpr int tile_slices = tile_tokens / slice_tokens;
 inline constexpr int cache_block_bytes = tile_tokens * arch::block_row_bytes;
 
 /// Placeholder for an array that a format does not need.
@@ -26,12 +24,6 @@ template <class Config>
 struct alignas(1024) cache_tile {
   static constexpr int latent_blocks = operands<Config>::latent_bytes / arch::block_row_bytes;
   unsigned char blocks[latent_blocks + (Config::rope > 0 ? 1 : 0)][cache_block_bytes];
-
-  /// Where a byte of a token's row lies.
-  MLA_DEVICE static int offset(int token, int byte) {
-    return (byte / arch::block_row_bytes * cache_block_bytes) +
-           arch::swizzled(token, byte / arch::chunk_bytes % arch::block_chunks) + (byte % arch::chunk_bytes);
-  }
 };
 
 /// What goes with a cache tile.
@@ -44,8 +36,8 @@ struct alignas(16) tile_notes {
   float mask[tile_tokens];  // see token_mask()
   only_if<(ops::scale_count > 0), std::uint32_t[tile_tokens][max(scale_words, 1)]> scale_bytes;
   only_if<ops::scales_values, std::uint8_t[tile_tokens]> scale_offset;  // of the first, in its word
-  arch::mbarrier filled[tile_slices];
-  arch::mbarrier drained[tile_slices];
+  arch::mbarrier filled;
+  arch::mbarrier drained;
 
   [[nodiscard]] MLA_DEVICE const typename ops::scale_type* scales(int token) const {
     const auto* first = reinterpret_cast<const typename ops::scale_type*>(scale_bytes[token]);
@@ -60,6 +52,12 @@ struct piece_slot {
   detail::piece piece;  // with no rows, the end
   arch::mbarrier filled;
   arch::mbarrier drained;
+
+  /// Waits for the piece. Null is the end.
+  MLA_DEVICE const detail::piece* take(int lap) {
+    filled.wait(lap);
+    return arch::uniform(piece.rows) == 0 ? nullptr : &piece;
+  }
 };
 inline constexpr int piece_slots = 4;
 
