@@ -102,7 +102,7 @@ def decode(
     else:
         expect_tensor("out", out)
     if lse is None and return_lse:
-        lse = first.new_empty((tokens, heads), dtype=torch.float32)
+        lse = first.new_empty(tokens, heads, dtype=torch.float32)
     if num_splits is not None and not 1 <= num_splits <= 1024:
         raise ValueError(f"num_splits: expected None or 1 to 1024, got {num_splits}")
     if logit_cap is not None and not 0 <= logit_cap < math.inf:
@@ -232,9 +232,9 @@ def _new_output(q: Tensor, cache: Cache) -> Tensor:
     """Of q's type; for an fp8 q, fp16 over an fp16 cache and otherwise bf16."""
     tokens, heads, _ = q.shape
     if q.dtype in HALF:
-        return q.new_empty((tokens, heads, cache.latent))
+        return q.new_empty(tokens, heads, cache.latent)
     dtype = torch.float16 if cache.format == "fp16" else torch.bfloat16
-    return q.new_empty((tokens, heads, cache.latent), dtype=dtype)
+    return q.new_empty(tokens, heads, cache.latent, dtype=dtype)
 
 
 def _is_base_two(lse_base: LseBase) -> bool:
