@@ -122,7 +122,7 @@ inline mla::reference::verdict check_output(const kernel& kernel, const call& do
 
   std::vector<int> by_length(lengths.size());
   std::iota(by_length.begin(), by_length.end(), 0);
-  std::stable_sort(by_length.begin(), by_length.end(), [&](int a, int b) { return lengths[a] > lengths[b]; });
+  std::sort(by_length.begin(), by_length.end(), [&](int a, int b) { return lengths[a] > lengths[b]; });
 
   std::map<int, host_request> requests;
   std::vector<std::pair<int, std::future<mla::reference::verdict>>> verdicts;
