@@ -40,7 +40,7 @@ def expect_choice(name: str, value: object, choices: Collection[object]) -> None
 
 
 def expect_pair(name: str, value: object) -> tuple[object, object]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"{name}: expected a tensor or a (latent, rope) pair, got {type(value).__name__}")
     return value[0], value[1]
 
@@ -49,6 +49,6 @@ def as_scale(name: str, scale: Tensor | float | None, like: Tensor) -> Tensor | 
     """Kernels read scales on the device, so a number becomes a tensor."""
     if scale is None or isinstance(scale, Tensor):
         return scale
-    if not isinstance(scale, int | float):
+    if not isinstance(scale, (int, float)):
         raise TypeError(f"{name}: expected a tensor or a number, got {type(scale).__name__}")
     return like.new_full((1,), scale, dtype=torch.float32)

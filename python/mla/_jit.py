@@ -25,7 +25,7 @@ import torch
 import tvm_ffi
 import tvm_ffi.cpp
 
-from mla._configs import Config
+from mla._configs import GPU_TARGETS, Config
 
 # Messages are warnings, which Python shows by default: they explain a pause of many seconds.
 _log = logging.getLogger("mla")
@@ -53,13 +53,17 @@ def target_of(device: torch.device) -> str:
         raise ValueError(f"expected tensors on a cpu or cuda device, got {device}")
     gpu = torch.cuda.get_device_properties(device)
     target: str = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}a"
-    if target not in ("sm_90a", "gfx942", "gfx950"):
+    if target not in GPU_TARGETS:
         raise RuntimeError(f"{device} is {gpu.name}: mla runs on Hopper (H100, H200), gfx942, gfx950 and the CPU")
     return target
 
 
 def load(config: Config) -> Callable[..., None]:
-    function: Callable[..., None] = tvm_ffi.load_module(str(_library(config))).get_function("run")
+    library = _library(config)
+    try:
+        function: Callable[..., None] = tvm_ffi.load_module(str(library)).get_function("run")
+    except RuntimeError as failure:
+        raise RuntimeError(f"mla could not load {library}. Delete it to have it compiled anew.\n{failure}") from None
     return function
 
 
@@ -123,8 +127,9 @@ def _file_name(config: Config) -> str:
 
 def _flags(target: str) -> list[str]:
     # Every library has its own type named `config`, so none may export a symbol made from it.
-    hidden = "-Xcompiler=-fvisibility=hidden" if target == "sm_90a" else "-fvisibility=hidden"
-    return ["-std=c++20", "-O3", hidden]
+    if target == "sm_90a":
+        return ["-std=c++20", "-Xcompiler=-fvisibility=hidden"]
+    return ["-std=c++20", "-O3", "-fvisibility=hidden"]
 
 
 def _compiler(config: Config) -> Path:
@@ -172,8 +177,8 @@ def _environment(target: str) -> Iterator[None]:
 def _compile(config: Config, compiler: Path, library: Path) -> None:
     on_cpu = config.target == "cpu"
     flags = [*_flags(config.target), *(shlex.quote(f"-I{path}") for path in (include_dir(), _package / "csrc"))]
-    # The second serves where torch has not loaded this toolkit's runtime.
-    link_flags = ["-pthread"] if on_cpu else [f"-Wl,-rpath,{compiler.parents[1] / lib}" for lib in ("lib64", "lib")]
+    # The search path serves where torch has not already loaded this toolkit's runtime.
+    runtime = [shlex.quote(f"-Wl,-rpath,{compiler.parents[1] / folder}") for folder in ("lib64", "lib")]
     with tempfile.TemporaryDirectory(prefix="mla-") as scratch, _environment(config.target):
         source = Path(scratch, "config.cpp" if on_cpu else "config.cu")
         source.write_text(config.source())
@@ -184,7 +189,7 @@ def _compile(config: Config, compiler: Path, library: Path) -> None:
                 cuda_files=None if on_cpu else [str(source)],
                 extra_cflags=flags,
                 extra_cuda_cflags=flags,
-                extra_ldflags=link_flags,
+                extra_ldflags=["-pthread"] if on_cpu else runtime,
                 build_directory=scratch,
                 backend=None if on_cpu else "cuda" if config.target == "sm_90a" else "hip",
             )

@@ -102,6 +102,13 @@ def test_a_changed_header_is_compiled_anew(tmp_path, monkeypatch):
         _jit.build(SMALL, tmp_path)
 
 
+def test_a_damaged_library_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLA_CACHE_DIR", str(tmp_path))
+    (tmp_path / _jit._file_name(SMALL)).write_text("damaged")
+    with pytest.raises(RuntimeError, match=r"merge-cpu-\w+.so. Delete it"):
+        _jit.load(SMALL)
+
+
 def test_with_no_compiler_the_error_gives_the_command_that_mends_it(tmp_path, monkeypatch):
     monkeypatch.setenv("MLA_CACHE_DIR", str(tmp_path))
     with monkeypatch.context() as patch:

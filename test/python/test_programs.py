@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from reference import assert_close, attend
 
 
 @pytest.fixture
@@ -26,6 +27,12 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode == status, output
     return output
+
+
+def test_the_manuals_example_runs(root):
+    exec((root / "docs/python.md").read_text().split("```python")[1].split("```")[0], example := {})
+    wanted, wanted_lse = attend(example["q"], example["new"])
+    assert_close(example["out"], wanted, example["lse"], wanted_lse)
 
 
 def test_deepseek_v3_matches_the_stock_attention(start):

@@ -1,5 +1,7 @@
 """Stands in for FlashMLA's dense and sparse decode."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -102,7 +102,7 @@ class BatchMLAPagedAttentionWrapper:
             self._fill_reserved(tables | {"kv_indptr": starts, "kv_len_arr": lengths})
             tables = self._reserved
         else:
-            tables = {name: table.to(self.device) for name, table in tables.items()}
+            tables = {name: table.to(self.device, copy=name != "kv_indices") for name, table in tables.items()}
         pages = mla.PageList(tables["indptr"], tables["kv_indices"], tables["last_page_len"])
         rows = ((num_heads, head_dim_ckv), (page_size, head_dim_kpe))
         self._plan = _Plan(tables["qo_indptr"], pages, *rows, causal, sm_scale, q_data_type, kv_data_type)
@@ -192,7 +192,7 @@ def _page_list(starts: Tensor, indices: Tensor, lengths: Tensor, page_size: int)
             f"entry {int(starts[request])} on, got {int(lengths[request])}"
         )
     if torch.equal(counts, starts.diff()):
-        return starts.clone(), indices, last
+        return starts, indices, last
     indptr = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
     shifts = (starts - indptr)[:-1].repeat_interleave(counts)
     return indptr, indices[(torch.arange(shifts.shape[0], device="cpu") + shifts).to(indices.device)], last

@@ -132,7 +132,7 @@ def mla_decode_stage1_asm_fwd(
         _fill_splits(splitData, splitLse, output, into)
         if valid_split_count is not None:
             valid_split_count.fill_(1)
-    elif not torch.compiler.is_compiling():
+    else:
         address = None if lse is None else lse.data_ptr()
         _finished[splitLse.untyped_storage()] = _Finished(output.data_ptr(), address, scratch_holds_lse and lse is None)
 
