@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cctype>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <initializer_list>
 #include <iterator>
 #include <optional>
 #include <stdexcept>
@@ -68,6 +70,23 @@ inline void replace_all(std::string& text, std::string_view from, std::string_vi
   text = result.append(text, done);
 }
 
+inline std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+/// A spreadsheet's #N/A or #DIV/0! is no comment.
+inline std::string without_comment(const std::string& text) {
+  const std::size_t mark = text.find('#');
+  if (mark == std::string::npos) return text;
+  const std::string rest = trimmed(text.substr(mark, text.find_first_of(",;\t ", mark) - mark));
+  return rest == "#N/A" || rest.ends_with('!') || rest.ends_with('?') ? text : text.substr(0, mark);
+}
+
+inline bool is_one_of(const std::string& cell, std::initializer_list<std::string_view> words) {
+  return std::find(words.begin(), words.end(), lower_case(cell)) != words.end();
+}
+
 /// The lines that hold anything but separators and # comments.
 inline std::vector<line> lines_of(std::string text) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {  // UTF-16: digits are ASCII and a zero
@@ -80,7 +99,7 @@ inline std::vector<line> lines_of(std::string text) {
   std::vector<line> lines;
   int number = 0;
   for (const std::string& whole : split(text, "\r\n")) {
-    const std::string content = whole.substr(0, whole.find('#'));
+    const std::string content = without_comment(whole);
     line next{++number, trimmed(content), {}};
     for (const std::string& cell : split(content, ",;\t")) next.cells.push_back(trimmed(cell));
     while (!next.cells.empty() && next.cells.back().empty()) next.cells.pop_back();
@@ -89,21 +108,24 @@ inline std::vector<line> lines_of(std::string text) {
   return lines;
 }
 
-/// Words only, so that a mistyped first length is never dropped as a header.
+/// Words only, so that a mistyped or missing first length is never dropped as a header.
 inline bool is_header(const line& line) {
   const auto is_letter = [](char c) { return std::isalpha(static_cast<unsigned char>(c)) != 0; };
+  if (line.text.starts_with('#') ||
+      is_one_of(line.text, {"nan", "inf", "-inf", "infinity", "na", "n/a", "null", "none"})) {
+    return false;
+  }
   return std::none_of(line.text.begin(), line.text.end(), is_digit) &&
          std::any_of(line.text.begin(), line.text.end(), is_letter);
 }
 
 /// Which column of a table holds the lengths. Only its name can tell.
 inline std::size_t length_column(const line& header) {
-  constexpr std::array names{"length", "lengths", "len", "seq_len", "kv_len", "cache_len", "context_len"};
   std::vector<std::size_t> found;
   for (std::size_t i = 0; i < header.cells.size(); ++i) {
-    std::string name = header.cells[i];
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    if (std::find(names.begin(), names.end(), name) != names.end()) found.push_back(i);
+    if (is_one_of(header.cells[i],
+                  {"length", "lengths", "len", "seq_len", "kv_len", "cache_len", "context_len"}))
+      found.push_back(i);
   }
   if (found.size() != 1) {
     throw std::runtime_error(
@@ -113,8 +135,15 @@ inline std::size_t length_column(const line& header) {
   return found[0];
 }
 
-/// Takes 12.0 as spreadsheets write it, but neither 12.000 nor the 048 of 1,048: those may be thousands.
+/// Takes 12.0 and 1.2e+01, as spreadsheets and NumPy write them, but neither 12.000 nor the 048 of 1,048:
+/// those may be thousands.
 inline int length_of(const line& line, std::string cell) {
+  if (cell.find_first_of("eE") != std::string::npos && is_digit(cell[0])) {
+    char* end = nullptr;
+    const double value = std::strtod(cell.c_str(), &end);
+    if (end == cell.data() + cell.size() && value <= longest_request && value == std::floor(value))
+      return static_cast<int>(value);
+  }
   if (cell.ends_with(".0") || cell.ends_with(".00")) cell.erase(cell.rfind('.'));
   if (cell.size() > 1 && cell[0] == '0' && is_digit(cell[1])) {
     throw std::runtime_error(line.where() + "'" + cell.substr(0, 40) +
@@ -164,6 +193,9 @@ inline std::vector<int> parse_lengths(const std::string& text) {
     for (const file::line& line : lines) {
       if (line.cells.size() <= column || line.cells.size() > header->cells.size()) {
         throw std::runtime_error(line.where() + "its columns do not match the header");
+      }
+      if (file::is_one_of(line.cells[0], {"total", "sum", "mean", "average"})) {
+        throw std::runtime_error(line.where() + "'" + line.cells[0] + "' is no request; remove that row");
       }
       lengths.push_back(file::length_of(line, line.cells[column]));
     }

@@ -31,7 +31,7 @@ TEST(LengthsFile, ReadsTheSameHoweverItWasSaved) {
            byte_order_mark + "1173\n0\n98\n", utf16, "\n1173\n\n 0\t\n98\n,,\n",
            "cache length\n1173\n0\n98\n", "Chat trace\n\n\"length\"\n\"1173\"\n\"0\"\n\"98\"\n",
            "# 3 requests\n1173 # the first\n0\n98\n", "1173,0,98\n", "lengths\n1173, 0, 98,\n", "1173;0;98",
-           "1173 0 98", "1173,\n0,\n98,\n", "1173.0\n0.0\n98.00\n",
+           "1.173000e+03\n0.000000e+00\n9.8E1\n", "1173 0 98", "1173,\n0,\n98,\n", "1173.0\n0.0\n98.00\n",
            "id,Length,model\n7,1173,a\n8,0,b\n9,98,\n"}) {
     EXPECT_EQ(parse_lengths(text), (std::vector{1173, 0, 98})) << text;
   }
@@ -48,7 +48,10 @@ TEST(LengthsFile, NamesTheLineThatItCannotRead) {
                {"5\nabc\n", 2},
                {"l173\n5\n", 1},
                {"5\n99999999999\n", 2},
-               {"5\n1e3\n", 2},
+               {"5\n1e-3\n", 2},
+               {"NaN\n5\n", 1},
+               {"length\n#DIV/0!\n5\n", 2},
+               {"id,length\n1,980\nTotal,980\n", 3},
                {"5\n1.000\n", 2},
                {"980\n1,173\n", 2},
                {"980\n1 173\n", 2},
