@@ -10,7 +10,7 @@
 //   shuffle_xor(x, mask)              x of lane ^ mask; the whole wave must call it
 //   exp2(x), log2(x), reciprocal(x), fmax(a, b)      fmax passes over a NaN
 //   pack<T>(low, high)                two floats rounded to nearest even bf16 or fp16, in one word
-//   prefetch(pointer, bytes)          a hint to bring memory into L2
+//   prefetch(pointer, bytes), prefetch_line(pointer)      hints to bring memory into L2
 //   overlaps_launches                 whether a kernel can start before the one before it ends. If so:
 //   wait_for_previous_kernel()        all that the kernel before wrote is visible after this
 //   allow_next_kernel()               the next kernel may start

@@ -118,8 +118,7 @@ class decode {
       loop::prepare(shared_.loop);
       return detail::find_share_early(shared_.schedule, args_, plan_);
     } else {
-      return detail::find_share(shared_.schedule, args_, plan_,
-                                detail::measure_own_run<loop::threads>(args_, plan_));
+      return detail::find_share(shared_.schedule, args_, plan_);
     }
   }
 
@@ -191,8 +190,8 @@ class reduce {
     // Where this kernel starts early, it does so after the decode kernel's own wait: the lengths are final.
     detail::arch::allow_next_kernel();
     auto& shared = detail::arch::shared_memory<detail::reduce_storage<threads>>();
-    const detail::workload mine = detail::measure_own_run<threads>(args_, plan_);
-    const share found = detail::find_share(shared.schedule, args_, plan_, mine);
+
+    const share found = detail::find_share(shared.schedule, args_, plan_);
     if (detail::arch::thread_index() == 0) shared.rest = found;
     const detail::partial_buffer<Config> partials(args_, plan_);
     // The pieces are listed first, so that nothing but merging is left for when the decode kernel ends.

@@ -29,8 +29,8 @@ template <class Config>
 MLA_DEVICE void write_output(const decode_args<Config>& args, query_row row, int column,
                              const vec<float, 4>& values, float lse) {
   using type = typename Config::output;
-  *reinterpret_cast<vec<std::uint32_t, 2>*>(args.out.row(row.token, row.head) + column) = {
-      arch::pack<type>(values[0], values[1]), arch::pack<type>(values[2], values[3])};
+  *reinterpret_cast<std::uint64_t*>(args.out.row(row.token, row.head) + column) =
+      arch::pack<type>(values[0], values[1]) | std::uint64_t{arch::pack<type>(values[2], values[3])} << 32;
   if (column == 0 && args.lse != nullptr)
     args.lse[(std::int64_t{row.token} * heads_of(args)) + row.head] = lse;
 }

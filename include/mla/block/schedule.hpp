@@ -77,8 +77,10 @@ MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule
   } else {
     cells.passes = 1;
     cells.per_pass = plan.aligned_parts;
-    if (plan.max_parts == 0)
-      cells.parts = clamp(((cells.granules - 1) >> plan.least_share_log2) + 1, 1, cells.per_pass);
+    const bool worth_cutting = cells.granules > (1 << plan.least_share_log2) + plan.cut_cost;
+    if (plan.max_parts == 0 && worth_cutting) {
+      cells.parts = min(((cells.granules - 1) >> plan.least_share_log2) + 1, cells.per_pass);
+    }
   }
   return cells;
 }
@@ -120,8 +122,9 @@ MLA_DEVICE share_layout scanned_layout(const schedule_plan& plan) {
 }
 
 template <class Config>
-MLA_DEVICE workload measure(const decode_args<Config>& args, const schedule_plan& plan, int index) {
-  const request_cells cells = lay_out(args, plan, scanned_layout(plan), describe_request(args, index));
+MLA_DEVICE workload measure(const decode_args<Config>& args, const schedule_plan& plan, int index,
+                            const request_words& words) {
+  const request_cells cells = lay_out(args, plan, scanned_layout(plan), describe_request(args, index, words));
   return {cells.length(), cells.passes > 1 ? max_int : cells.granules};
 }
 
@@ -136,21 +139,26 @@ struct request_run {
         last(min(first + ceil_div(batch, Threads), batch)) {}
 };
 
+/// Leaves what it read of the run's last request in `words`.
 template <int Threads, class Config>
-MLA_DEVICE workload measure_own_run(const decode_args<Config>& args, const schedule_plan& plan) {
+MLA_DEVICE workload measure_own_run(const decode_args<Config>& args, const schedule_plan& plan,
+                                    request_words& words) {
   const request_run<Threads> run(args.batch);
   workload mine{0, 0};
   MLA_NO_UNROLL
-  for (int index = run.first; index < run.last; ++index)
-    mine = workload::join{}(mine, measure(args, plan, index));
+  for (int index = run.first; index < run.last; ++index) {
+    words = read_request(args, index);
+    mine = workload::join{}(mine, measure(args, plan, index, words));
+  }
   return mine;
 }
 
-/// The whole workgroup calls this, each thread with its measure_own_run(). A barrier must pass before
+/// The whole workgroup calls this. `words` is as measure_own_run() leaves it. A barrier must pass before
 /// `shared` is used again.
 template <class Config, int Threads>
 MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
-                            const schedule_plan& plan, workload mine) {
+                            const schedule_plan& plan, request_words& words) {
+  const workload mine = measure_own_run<Threads>(args, plan, words);
   const int workgroup = arch::workgroup_index();
   const int team = plan.team_size == 1 ? workgroup : quotient(workgroup, plan.team_size);
   share result{.layout = scanned_layout(plan), .team = team, .member = workgroup - (team * plan.team_size)};
@@ -176,7 +184,7 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
     std::int64_t position = before.length;
     MLA_NO_UNROLL
     for (; index + 1 < run.last; ++index) {
-      const std::int64_t next = position + measure(args, plan, index).length;
+      const std::int64_t next = position + measure(args, plan, index, read_request(args, index)).length;
       if (next > result.begin()) break;
       position = next;
     }
@@ -187,6 +195,13 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
   result.request = shared.request;
   result.position = shared.position;
   return result;
+}
+
+template <class Config, int Threads>
+MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
+                            const schedule_plan& plan) {
+  request_words unused;
+  return find_share(shared, args, plan, unused);
 }
 
 /// Goes through the pieces of a share. Threads need not keep in step.
@@ -201,7 +216,7 @@ class piece_cursor {
     MLA_NO_UNROLL
     while (share_.ready.rows <= 0) {
       if (finished()) return false;
-      step();
+      step(read_request(args_, share_.request));
     }
     result = share_.ready;
     share_.ready = {};
@@ -212,10 +227,10 @@ class piece_cursor {
     return share_.request >= args_.batch || share_.position >= share_.end();
   }
 
-  /// Reads one request and looks at one of its cells, which may make a piece ready.
-  MLA_DEVICE void step() {
+  /// Looks at one cell of the current request, which may make a piece ready.
+  MLA_DEVICE void step(const request_words& words) {
     piece& result = share_.ready;
-    result.request = describe_request(args_, share_.request);
+    result.request = describe_request(args_, share_.request, words);
     const request_cells cells = lay_out(args_, plan_, share_.layout, result.request);
     const int cell = max(share_.cell, first_cell(cells));
     const std::int64_t start = share_.position + (std::int64_t{cell} * cells.cell_length);

@@ -16,8 +16,17 @@ struct block_table {
 
 template <>
 struct detail::paging<block_table> : whole_pages {
-  MLA_HOST_DEVICE static token_list list(const block_table& pages, int request, int page_size) {
-    const int length = pages.lengths[request];
+  MLA_HOST_DEVICE static entry_range all_entries(const block_table& pages, int batch) {
+    return {pages.table, ((batch - 1) * pages.stride) + pages.width};
+  }
+
+  MLA_HOST_DEVICE static table_words read(const block_table& pages, int request, int /*page_size*/) {
+    return {{pages.lengths[request]}};
+  }
+
+  MLA_HOST_DEVICE static token_list list(const block_table& pages, table_words words, int request,
+                                         int page_size) {
+    const int length = words.values[0];
     if (length < 0 || length > max_length || length > std::int64_t{pages.width} * page_size) {
       return {.corrupt = true};
     }

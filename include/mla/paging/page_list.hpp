@@ -18,11 +18,21 @@ struct page_list {
 
 template <>
 struct detail::paging<page_list> : whole_pages {
-  MLA_HOST_DEVICE static token_list list(const page_list& pages, int request, int page_size) {
-    const std::int64_t begin = pages.indptr[request];
-    const std::int64_t end = pages.indptr[request + 1];
-    const int last =
-        page_size == 1 || pages.last_page_len == nullptr ? page_size : pages.last_page_len[request];
+  MLA_HOST_DEVICE static entry_range all_entries(const page_list& pages, int /*batch*/) {
+    return {pages.indices, pages.index_count};
+  }
+
+  MLA_HOST_DEVICE static table_words read(const page_list& pages, int request, int page_size) {
+    const bool full = page_size == 1 || pages.last_page_len == nullptr;
+    return {
+        {pages.indptr[request], pages.indptr[request + 1], full ? page_size : pages.last_page_len[request]}};
+  }
+
+  MLA_HOST_DEVICE static token_list list(const page_list& pages, table_words words, int /*request*/,
+                                         int page_size) {
+    const std::int64_t begin = words.values[0];
+    const std::int64_t end = words.values[1];
+    const int last = words.values[2];
     const std::int64_t length = ((end - begin - 1) * page_size) + last;
     const bool sound = begin >= 0 && begin < end && end <= pages.index_count && last >= 0 &&
                        last <= page_size && length <= max_length;

@@ -3,7 +3,9 @@
 // `detail::paging<P>` has:
 //
 //   per_query_token                     whether each query token is a request of its own, with no causal mask
-//   list(pages, request, page_size)     the request's entries and length. Reads no entry.
+//   read(pages, request, page_size)     the table_words that describe a request. Reads no entry.
+//   list(pages, words, request, page_size)   from those, its entries and length
+//   all_entries(pages, batch)           the memory that holds the whole batch's entries
 //   entry_of(token, page_size)          which of those entries leads to a token
 //   locate(entry, token, pool)          the token's row, given that entry's value
 //
@@ -20,11 +22,21 @@ namespace mla::detail {
 template <class Pages>
 struct paging;
 
+/// A request's offsets and lengths as the table holds them, unchecked.
+struct table_words {
+  std::int32_t values[3] = {};
+};
+
 /// One request's part of a table.
 struct token_list {
   const std::int32_t* entries = nullptr;
   int length = 0;        // in tokens; 0 if corrupt
   bool corrupt = false;  // its offsets or length break the table's bounds
+};
+
+struct entry_range {
+  const std::int32_t* first;
+  std::int64_t count;
 };
 
 struct pool_shape {

@@ -18,19 +18,48 @@ struct request {
   token_list tokens;
 };
 
+/// All that device memory says about a request, apart from its entries.
+struct request_words {
+  table_words table;
+  std::int32_t query_begin = 0;
+  std::int32_t query_end = 0;
+
+  [[nodiscard]] MLA_HOST_DEVICE bool differ(const request_words& other) const {
+    std::int32_t bits = (query_begin ^ other.query_begin) | (query_end ^ other.query_end);
+    for (int i = 0; i < 3; ++i) bits |= table.values[i] ^ other.table.values[i];
+    return bits != 0;
+  }
+};
+
+template <class Config>
+MLA_HOST_DEVICE request_words read_request(const decode_args<Config>& args, int index) {
+  request_words words{.table = paging_of<Config>::read(args.pages, index, page_size_of(args))};
+  if (args.qo_indptr != nullptr) {
+    words.query_begin = args.qo_indptr[index];
+    words.query_end = args.qo_indptr[index + 1];
+  }
+  return words;
+}
+
 /// Corrupt offsets are clamped, so whatever the tables hold, the result lies inside q and the table.
 template <class Config>
-MLA_HOST_DEVICE request describe_request(const decode_args<Config>& args, int index) {
-  request result{.index = index, .tokens = paging_of<Config>::list(args.pages, index, page_size_of(args))};
+MLA_HOST_DEVICE request describe_request(const decode_args<Config>& args, int index,
+                                         const request_words& words) {
+  request result{.index = index,
+                 .tokens = paging_of<Config>::list(args.pages, words.table, index, page_size_of(args))};
   if (args.qo_indptr == nullptr) {
     result.queries = args.tokens == args.batch ? 1 : quotient(args.tokens, args.batch);
     result.first_query = index * result.queries;
   } else {
-    result.first_query = detail::clamp(args.qo_indptr[index], 0, args.tokens);
-    result.queries =
-        detail::clamp(args.qo_indptr[index + 1], result.first_query, args.tokens) - result.first_query;
+    result.first_query = detail::clamp(words.query_begin, 0, args.tokens);
+    result.queries = detail::clamp(words.query_end, result.first_query, args.tokens) - result.first_query;
   }
   return result;
+}
+
+template <class Config>
+MLA_HOST_DEVICE request describe_request(const decode_args<Config>& args, int index) {
+  return describe_request(args, index, read_request(args, index));
 }
 
 /// The first query token that belongs to no request.

@@ -17,7 +17,16 @@ template <>
 struct detail::paging<top_k> {
   static constexpr bool per_query_token = true;
 
-  MLA_HOST_DEVICE static token_list list(const top_k& pages, int request, int /*page_size*/) {
+  MLA_HOST_DEVICE static entry_range all_entries(const top_k& pages, int batch) {
+    return {pages.slots, ((batch - 1) * pages.stride) + pages.k};
+  }
+
+  MLA_HOST_DEVICE static table_words read(const top_k& /*pages*/, int /*request*/, int /*page_size*/) {
+    return {};
+  }
+
+  MLA_HOST_DEVICE static token_list list(const top_k& pages, table_words /*words*/, int request,
+                                         int /*page_size*/) {
     return {.entries = pages.slots + (request * pages.stride), .length = pages.k};
   }
 

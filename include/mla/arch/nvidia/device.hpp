@@ -79,6 +79,10 @@ MLA_DEVICE void prefetch([[maybe_unused]] const void* pointer, [[maybe_unused]] 
 #endif
 }
 
+MLA_DEVICE void prefetch_line(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
 MLA_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -50,16 +50,14 @@ MLA_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// Starts a copy of 16 bytes, or of zeros if not `present`.
+/// Starts a copy of 16 bytes, or of zeros if not `present`. They are the first to leave L2 again, so that
+/// they do not push out the tables and the partials.
 MLA_DEVICE void copy_16(shared_address to, const void* from, bool present) {
-#ifndef MLA_X_NOEVICT
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(present ? 16 : 0), "l"(0x12F0000000000000ULL)
+               "r"(present ? 16 : 0), "l"(policy)
                : "memory");
-#else
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-               : "memory");
-#endif
 }
 
 /// Starts a copy of the first `bytes` of an aligned word. The rest become zeros.

@@ -13,10 +13,6 @@
 #include "mla/paging/piece.hpp"
 #include "mla/paging/prefetch.hpp"
 
-#ifndef MLA_X_FLIGHT
-#define MLA_X_FLIGHT 64
-#endif
-
 namespace mla::detail::hopper {
 
 /// Each warp loads 16 tokens of a tile. Its lanes look up those of two tiles at once, one token each, and
@@ -27,7 +23,7 @@ class loader {
   static constexpr int latent_blocks = cache_tile<Config>::latent_blocks;
   static constexpr int wave_tokens = 16;
   static constexpr int lookup_tokens = 2 * tile_tokens;
-  static constexpr int tiles_in_flight = ceil_div(MLA_X_FLIGHT * 1024, tile_tokens* ops::bytes);
+  static constexpr int tiles_in_flight = ceil_div(32 * 1024, tile_tokens* ops::bytes);
 
  public:
   MLA_DEVICE explicit loader(Storage& shared) : shared_(shared) {}
@@ -48,9 +44,6 @@ class loader {
       current = next_piece();
       if (current == nullptr) break;
     }
-#ifdef MLA_X_LINGER
-    if (!started_) __nanosleep(MLA_X_LINGER);
-#endif
     arch::wait_for_copies<0>();
   }
 
@@ -127,8 +120,7 @@ class loader {
     tile_notes<Config>& notes = shared_.notes[ring_.slot];
     const int chunk = lane() % arch::block_chunks;
     const unsigned present_lanes = arch::ballot(own.state == row_state::present);
-    const arch::shared_address tile =
-        arch::address_of(&shared_.tiles[ring_.slot]) + (first_token() * arch::block_row_bytes);
+    const arch::shared_address tile = arch::address_of(&shared_.tiles[ring_.slot]);
     notes.drained.wait(ring_.lap ^ 1);
     arch::wait_for_copies<tiles_in_flight - 1>();
     MLA_UNROLL
@@ -136,7 +128,8 @@ class loader {
       const int row = i + (lane() / arch::block_chunks);
       const int owner = (half * wave_tokens) + row;
       const bool present = (present_lanes >> owner & 1) != 0;
-      const arch::shared_address to = tile + arch::swizzled(row, chunk);
+      const arch::shared_address to =
+          tile + (first_token() * arch::block_row_bytes) + arch::swizzled(row, chunk);
 
       const bytes latent = arch::shuffle(own.latent, owner) + (chunk * arch::chunk_bytes);
       MLA_UNROLL
@@ -146,7 +139,7 @@ class loader {
       if constexpr (Config::rope > 0) {
         const bytes rope = arch::shuffle(own.rope, owner) + (chunk * arch::chunk_bytes);
         if (chunk * arch::chunk_bytes < ops::rope_bytes)
-          arch::copy_16(to + (latent_blocks * cache_block_bytes), rope, present);
+          arch::copy_16(tile + cache_tile<Config>::rope_offset(first_token() + row, chunk), rope, present);
       }
       if constexpr (ops::scale_count > 0)
         copy_scales(notes, first_token() + row, chunk, arch::shuffle(own.scales, owner), present);

@@ -10,16 +10,6 @@
 #include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/mainloop.hpp"
 
-#ifndef MLA_X_LR
-#define MLA_X_LR 80
-#endif
-#ifndef MLA_X_LEAST
-#define MLA_X_LEAST 64
-#endif
-#ifndef MLA_X_PIECE
-#define MLA_X_PIECE 48
-#endif
-
 namespace mla::detail {
 
 template <class Config>
@@ -66,8 +56,8 @@ struct mainloop<Config, target::sm_90a, Rows> {
 
   // At 16 rows a quarter of the SM's registers stays free, so that the reduce kernel can wait beside this
   // one.
-  static constexpr int loader_registers = rows == 16 ? MLA_X_LR : 72;
-  static constexpr int math_registers = rows == 16 ? (384 - MLA_X_LR) / 2 : 216;
+  static constexpr int loader_registers = rows == 16 ? 80 : 72;
+  static constexpr int math_registers = rows == 16 ? 152 : 216;
 
  public:
   static constexpr tile shape{.tokens = hopper::tile_tokens, .rows = rows, .waves = waves, .stages = stages};
@@ -75,7 +65,7 @@ struct mainloop<Config, target::sm_90a, Rows> {
   static constexpr int launch_threads = rows == 16 ? 512 : threads;
   static constexpr int workgroups_per_cu = 1;
   static constexpr loop_costs costs{
-      .granule_log2 = 4, .piece = MLA_X_PIECE, .cut = 64, .least_share = MLA_X_LEAST};
+      .granule_log2 = 4, .piece = row_layout<Config>::bytes > 1000 ? 96 : 160, .cut = 64, .least_share = 64};
 
   using storage = hopper::shared_storage<Config, hopper::math_storage<Config, rows>, stages>;
   using math = hopper::math_group<Config, storage, rows>;

@@ -20,7 +20,7 @@ struct math_storage {
   /// rows.
   static constexpr bool alternate = Rows <= 32;
   static constexpr int group_rows = alternate ? Rows : Rows / 2;
-  static constexpr int staged_rows = 8;
+  static constexpr int staged_rows = 16;
 
   struct while_attending {
     query_operand<Config, Rows> query;
@@ -72,6 +72,7 @@ class math_group {
       tile_notes<Config>& notes = shared_.notes[ring_.slot];
       notes.filled.wait(ring_.lap);
       if constexpr (products::reads_tile_in_place) arch::publish_to_products();
+
       if constexpr (ops::scales_values) sync();  // every warp is done with the widened tile
       const products tile(shared_.tiles[ring_.slot], notes, addresses());
 
@@ -89,8 +90,8 @@ class math_group {
     }
   }
 
-  /// The output goes through shared memory, eight rows of each group at a time, so that a warp hands out one
-  /// row.
+  /// The output goes through shared memory, 16 rows of each group at a time, so that half a warp hands out
+  /// one row.
   template <class Visit>
   MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
     const int rows = arch::uniform(piece.rows);
@@ -100,7 +101,7 @@ class math_group {
     for (int first = 0; first < min(rows, group_rows); first += memory::staged_rows) {
       stage_output(first);
       sync_groups();
-      const int row = first + arch::wave_index();
+      const int row = first + (arch::thread_index() / 16);
       if constexpr (alternate) {
         if (row < rows) hand_out<2>(row, 0, visit);
       } else {
@@ -233,18 +234,25 @@ class math_group {
 
   /// Rows are permuted differently, so that the four that a warp stores at once fall into different banks.
   [[nodiscard]] MLA_DEVICE float& staged(int group, int row, int column) const {
-    return shared_.math.staged_output[group][row][column ^ (row / 2 * 8)];
+    return shared_.math.staged_output[group][row][column ^ (row / 2 % 4 * 8)];
   }
 
   /// The group's rows from `first` on.
   MLA_DEVICE void stage_output(int first) const {
     MLA_UNROLL
-    for (int eight = 0; eight < group_rows / 8; ++eight) {
-      if (8 * eight != first) continue;
+    for (int r = 0; r < own_rows; ++r) {
+      if (group_rows > memory::staged_rows && r / 4 * 16 != first) continue;
       MLA_UNROLL
-      for (int i = 0; i < 4 * products::output_tiles; ++i) {
-        staged(group_, place_.row(i % 2), products::output_column(i / 4, i / 2 % 2)) =
-            output_[i / 4][(4 * eight) + (i % 4)];
+      for (int tile = 0; tile < products::output_tiles; ++tile) {
+        const vec<float, 2> pair{output_[tile][fragment_place::index(r, 0)],
+                                 output_[tile][fragment_place::index(r, 1)]};
+        float& upper = staged(group_, place_.row(r % 4), products::output_column(tile, 0));
+        if constexpr (products::pairs_columns) {
+          reinterpret_cast<vec<float, 2>&>(upper) = pair;
+        } else {
+          upper = pair[0];
+          staged(group_, place_.row(r % 4), products::output_column(tile, 1)) = pair[1];
+        }
       }
     }
   }
@@ -262,10 +270,10 @@ class math_group {
       factors[g] = arch::exp2(shared_.math.row_max[group + g][row] - total.max);
       total.sum += factors[g] * ((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
-    vec<float, 4> quads[Config::latent / 128] = {};
+    vec<float, 4> quads[Config::latent / 64] = {};
     MLA_UNROLL
-    for (int i = 0; i < Groups * Config::latent / 128; ++i) {
-      const int column = (i / Groups * 128) + (place_.lane * 4);
+    for (int i = 0; i < Groups * Config::latent / 64; ++i) {
+      const int column = (i / Groups * 64) + (place_.lane % 16 * 4);
       const auto part = *reinterpret_cast<const vec<float, 4>*>(
           &staged(group + (i % Groups), row % memory::staged_rows, column));
       const float factor = factors[i % Groups] * total.normaliser() * output_scale_;
@@ -274,7 +282,7 @@ class math_group {
     }
     const auto visit_quad = visit((group * group_rows) + row, total.lse());
     MLA_UNROLL
-    for (int i = 0; i < Config::latent / 128; ++i) visit_quad((i * 128) + (place_.lane * 4), quads[i]);
+    for (int i = 0; i < Config::latent / 64; ++i) visit_quad((i * 64) + (place_.lane % 16 * 4), quads[i]);
   }
 
   Storage& shared_;

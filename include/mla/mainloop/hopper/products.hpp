@@ -14,10 +14,6 @@
 #include "mla/mainloop/hopper/query.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
 
-#ifndef MLA_X_BATCH
-#define MLA_X_BATCH 2
-#endif
-
 namespace mla::detail::hopper {
 
 /// A thread's place in a product's result; see arch/nvidia/wgmma.hpp.
@@ -59,11 +55,13 @@ class tile_products {
   using words = vec<std::uint32_t, 4>;
   static constexpr int latent_per_unit = 16 / element<latent_type>::bits;
   static constexpr int span_bytes = 2 * arch::chunk_bytes;  // of 16 tokens: what one load_matrices moves
-  static constexpr int batch = MLA_X_BATCH;                 // products
+  static constexpr int batch = 2;                           // products
   static constexpr bool widens_values = latent_per_unit > 1 && !ops::scales_values;
 
  public:
   static constexpr bool reads_tile_in_place = element<typename ops::rope_type>::bits == 16;
+  /// Whether the lower values of an output tile are the columns next to the upper ones.
+  static constexpr bool pairs_columns = latent_per_unit > 1;
   static constexpr int output_tiles = Config::latent / 64;
   using fragment = float[Rows / 2];
 
@@ -251,7 +249,13 @@ class tile_products {
 
   /// The span of this warp's tokens that starts at `byte` of a row, which is value number `column`.
   [[nodiscard]] MLA_DEVICE key_span load_keys(int byte, [[maybe_unused]] int column) const {
-    key_span span{.values = arch::load_matrices(span_address(tile_, place_.wave, byte)), .scales = {}};
+    const arch::shared_address own =
+        column < Config::latent
+            ? span_address(tile_, place_.wave, byte)
+            : tile_ + cache_tile<Config>::rope_offset(
+                          (16 * place_.wave) + (place_.lane % 16),
+                          ((byte - ops::latent_bytes) / arch::chunk_bytes) + (place_.lane / 16));
+    key_span span{.values = arch::load_matrices(own), .scales = {}};
     if constexpr (ops::scales_values) {
       static_assert(ops::scale_block == 8 * latent_per_unit, "A scale must cover one chunk.");
       MLA_UNROLL

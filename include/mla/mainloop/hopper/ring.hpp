@@ -18,12 +18,24 @@ struct nothing {};
 template <bool Needed, class T>
 using only_if = std::conditional_t<Needed, T, nothing>;
 
-/// The rows of one tile as swizzled blocks of [64 tokens, 128 bytes]: the latent part's, then one for the
-/// rope.
+/// The rows of one tile: the latent part as swizzled blocks of [64 tokens, 128 bytes], then the rope part.
 template <class Config>
 struct alignas(1024) cache_tile {
-  static constexpr int latent_blocks = operands<Config>::latent_bytes / arch::block_row_bytes;
-  unsigned char blocks[latent_blocks + (Config::rope > 0 ? 1 : 0)][cache_block_bytes];
+  using ops = operands<Config>;
+  static constexpr int latent_blocks = ops::latent_bytes / arch::block_row_bytes;
+  /// A 16-bit rope part is a block too. Of a narrower one, several tokens share a row of the block.
+  static constexpr int rope_pitch = element<typename ops::rope_type>::bits == 16
+                                        ? arch::block_row_bytes
+                                        : max(ops::rope_bytes, 2 * arch::chunk_bytes);
+
+  unsigned char
+      bytes[(latent_blocks * cache_block_bytes) + (Config::rope > 0 ? tile_tokens * rope_pitch : 0)];
+
+  MLA_DEVICE static int rope_offset(int token, int chunk) {
+    const int index = (token * (rope_pitch / arch::chunk_bytes)) + chunk;
+    return (latent_blocks * cache_block_bytes) +
+           arch::swizzled(index / arch::block_chunks, index % arch::block_chunks);
+  }
 };
 
 /// What goes with a cache tile.
