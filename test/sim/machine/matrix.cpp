@@ -51,137 +51,145 @@ float value_of(number type, std::uint32_t code) {
                            std::max(exponent, 1) - format.bias - format.mantissa_bits);
 }
 
-/// The value of every code.
-const std::vector<float>& table_of(number type) {
-  static std::array<std::array<std::vector<float>, 2>, 4> tables;
-  std::vector<float>& table =
-      tables[static_cast<std::size_t>(type)][settings().defects.wrong_fp8_bias ? 1 : 0];
-  if (table.empty()) {
-    for (std::uint32_t code = 0; code < 1U << format_of(type).bits; ++code)
-      table.push_back(value_of(type, code));
-  }
-  return table;
-}
-
-struct lane_operand {
-  std::array<std::uint8_t, 32> bytes;
-  std::uint8_t scale;
+/// What is asked too often to work out each time.
+struct number_tables {
+  std::array<float_format, 4> formats{};
+  std::array<std::vector<float>, 4> values;
+  std::array<std::array<std::uint16_t, 256>, 2> e4m3_as_half{};
+  bool wrong_bias = false;
 };
 
-struct lane_operands {
-  lane_operand a;
-  lane_operand b;
-};
-
-using matrix = std::array<std::array<double, 16>, max_k>;  // [k][row of A, or column of B]
-
-/// The k of element e of a lane in group g. Each lane holds a run of k, but for 8-bit data at depth 128,
-/// where it holds two runs of 16.
-constexpr int k_of(int depth, int bits, int g, int e) {
-  return depth == 128 && bits == 8 ? (e / 16 * 64) + (g * 16) + (e % 16) : (g * (depth / 4)) + e;
+/// Rounds the significand at the format's last bit. Codes count such steps up from zero, so a carry into the
+/// exponent needs no care.
+std::uint32_t rounded_magnitude(const float_format& format, float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const auto field = static_cast<int>(bits >> 23 & 0xFF);
+  const std::uint32_t significand = (bits & 0x7FFFFF) | (field > 0 ? 0x800000 : 0);
+  const int exponent = std::max(field, 1) - 127 + format.bias;
+  const int dropped = std::min(23 - format.mantissa_bits + std::max(1 - exponent, 0), 31);
+  const std::uint32_t steps = significand >> dropped;
+  const std::uint32_t rest = significand - (steps << dropped);
+  const bool up = rest + (steps & 1) > 1U << (dropped - 1);
+  return (static_cast<std::uint32_t>(std::max(exponent - 1, 0)) << format.mantissa_bits) + steps +
+         (up ? 1 : 0);
 }
 
-template <int Bits>
-std::uint32_t element(const lane_operand& operand, std::size_t e) {
-  if constexpr (Bits == 16) return operand.bytes[2 * e] | std::uint32_t{operand.bytes[(2 * e) + 1]} << 8;
-  if constexpr (Bits == 8) return operand.bytes[e];
-  return operand.bytes[e / 2] >> (e % 2 * 4) & 15U;
-}
-
-template <int Bits>
-void unpack_elements(int depth, number type, const lane_operands* all, lane_operand lane_operands::* which,
-                     matrix& values) {
-  const float* table = table_of(type).data();
-  const bool swapped = which == &lane_operands::a && settings().defects.swapped_lanes;
-  for (int lane = 0; lane < lanes; ++lane) {
-    const int g = swapped ? (lane / 32) + (lane / 16 % 2 * 2) : lane / 16;
-    for (int e = 0; e < depth / 4; ++e) {
-      values[k_of(depth, Bits, g, e)][lane % 16] = table[element<Bits>(all[lane].*which, e)];
-    }
-  }
-}
-
-void unpack(int depth, number type, const lane_operands* all, lane_operand lane_operands::* which,
-            matrix& values) {
-  if (type == number::e2m1) {
-    unpack_elements<4>(depth, type, all, which, values);
-  } else if (type == number::e4m3) {
-    unpack_elements<8>(depth, type, all, which, values);
-  } else {
-    unpack_elements<16>(depth, type, all, which, values);
-  }
-  // Lane group g scales k from 32g to 32g + 31, whichever lanes hold them.
-  for (int lane = 0; lane < lanes; ++lane) {
-    const int scale = (all[lane].*which).scale;
-    if (scale == 127) continue;
-    const double factor = scale == 0xFF ? not_a_number : std::ldexp(1.0, scale - 127);
-    for (int k = lane / 16 * 32; k < (lane / 16 * 32) + 32; ++k) values[k][lane % 16] *= factor;
-  }
-}
-
-bool exists(int depth, number a, number b) {
-  const bool narrow = format_of(a).bits <= 8 && format_of(b).bits <= 8;
-  if (depth == 128) return narrow && chip == target::gfx950;
-  if (a != b || a == number::e2m1) return false;
-  return narrow ? depth == 32 : depth == 16 || (depth == 32 && chip == target::gfx950);
-}
-
-using product = std::array<std::array<double, 16>, 16>;
-
-void multiply(int depth, number a_type, number b_type, const lane_operands* all, product& result) {
-  if (!exists(depth, a_type, b_type)) violation("this chip has no such MFMA");
-  static matrix a;
-  static matrix b;
-  unpack(depth, a_type, all, &lane_operands::a, a);
-  unpack(depth, b_type, all, &lane_operands::b, b);
-  for (int i = 0; i < 16; ++i) {
-    std::array<double, 16> row{};
-    for (int k = 0; k < depth; ++k) {
-      for (int j = 0; j < 16; ++j) row[j] += a[k][i] * b[k][j];
-    }
-    result[i] = row;
-  }
-  ++counters().mfma;
-}
-
-lane_operand copy_of(int depth, const matrix_operand& operand) {
-  lane_operand copy{.bytes = {}, .scale = operand.scale};
-  const int bytes = std::min(depth / 4 * format_of(operand.type).bits / 8, 32);
-  std::memcpy(copy.bytes.data(), operand.registers, static_cast<std::size_t>(bytes));
-  return copy;
-}
-
-}  // namespace
-
-float decode(number type, std::uint32_t code) { return table_of(type)[code]; }
-
-std::uint32_t encode(number type, float value) {
-  const float_format format = format_of(type);
+std::uint32_t code_of(number type, const float_format& format, float value) {
   const std::uint32_t sign = std::signbit(value) ? format.sign_bit() : 0;
   const std::uint32_t nan = is_fnuz(type) ? 0x80 : sign | (format.sign_bit() - 1);
   if (std::isnan(value)) return nan;
-
-  // Codes count steps: 2^mantissa_bits of them in each binade, and as many among the subnormals.
-  const double size = std::min(std::abs(double{value}), 0x1p200);
-  const int exponent = size == 0 ? 1 : std::max(std::ilogb(size) + format.bias, 1);
-  const auto steps = static_cast<std::uint32_t>(
-      std::nearbyint(std::ldexp(size, format.mantissa_bits + format.bias - exponent)));
-  const std::uint32_t magnitude = (static_cast<std::uint32_t>(exponent - 1) << format.mantissa_bits) + steps;
+  const std::uint32_t magnitude = rounded_magnitude(format, value);
   if (magnitude <= format.largest) return is_fnuz(type) && magnitude == 0 ? 0 : sign | magnitude;
   if (type == number::e4m3) return nan;
   return sign | (type == number::e2m1 ? format.largest : format.largest + 1);
 }
 
-void mfma(int k, matrix_operand a, matrix_operand b, float* accumulator) {
+std::size_t index_of(number type) { return static_cast<std::size_t>(type); }
+
+[[gnu::noinline]] number_tables make_tables() {
+  number_tables made;
+  made.wrong_bias = settings().defects.wrong_fp8_bias;
+  for (const number type : {number::bf16, number::fp16, number::e4m3, number::e2m1}) {
+    const float_format format = made.formats[index_of(type)] = format_of(type);
+    for (std::uint32_t code = 0; code < 1U << format.bits; ++code)
+      made.values[index_of(type)].push_back(value_of(type, code));
+  }
+  for (const number type : {number::bf16, number::fp16}) {
+    std::ranges::transform(
+        made.values[index_of(number::e4m3)], made.e4m3_as_half[index_of(type)].begin(),
+        [&](float value) { return static_cast<std::uint16_t>(code_of(type, format_of(type), value)); });
+  }
+  return made;
+}
+
+const number_tables& tables() {
+  static const bool& wrong_bias = settings().defects.wrong_fp8_bias;
+  static number_tables current = make_tables();
+  if (current.wrong_bias != wrong_bias) current = make_tables();
+  return current;
+}
+
+using operand = std::array<std::array<float, 16>, max_k>;  // [k][row of A, or column of B]
+using product = std::array<std::array<float, 16>, 16>;     // [column][row]
+
+/// The k of element e of a lane in group g. Each lane holds one run of k, but at depth 128 two runs of 16.
+constexpr int k_of(int depth, int g, int e) {
+  return depth == 128 ? (e / 16 * 64) + (g * 16) + (e % 16) : (g * (depth / 4)) + e;
+}
+
+/// Each lane gave its codes of A and then its codes of B.
+template <int Depth, class Code>
+[[gnu::always_inline]] inline void multiply_codes(const float* values, const void* gathered,
+                                                  product& result) {
+  static operand a;
+  static operand b;
+  const bool swapped = settings().defects.swapped_lanes;
+  for (int lane = 0; lane < lanes; ++lane) {
+    std::array<Code, Depth / 2> codes{};
+    std::memcpy(&codes, static_cast<const std::byte*>(gathered) + (lane * sizeof(codes)), sizeof(codes));
+    const int g = lane / 16;
+    const int g_of_a = swapped ? (g / 2) + (g % 2 * 2) : g;
+    for (int e = 0; e < Depth / 4; ++e) {
+      a[k_of(Depth, g_of_a, e)][lane % 16] = values[codes[e]];
+      b[k_of(Depth, g, e)][lane % 16] = values[codes[(Depth / 4) + e]];
+    }
+  }
+  // Four columns at a time, so that their sums stay in vector registers.
+  using eight [[gnu::vector_size(32)]] = float;
+  for (int column = 0; column < 16; column += 4) {
+    eight sums[4][2] = {};
+    for (int k = 0; k < Depth; ++k) {
+      eight upper;
+      eight lower;
+      std::memcpy(&upper, a[k].data(), sizeof(eight));
+      std::memcpy(&lower, a[k].data() + 8, sizeof(eight));
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        sums[j][0] += upper * b[k][column + j];
+        sums[j][1] += lower * b[k][column + j];
+      }
+    }
+    std::memcpy(static_cast<void*>(&result[column]), sums, sizeof(sums));
+  }
+}
+
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default")]]
+#endif
+void multiply_wave(int depth, number type, const void* gathered, product& result) {
+  const float* values = tables().values[index_of(type)].data();
+  const bool half = type == number::bf16 || type == number::fp16;
+  if (half && depth == 16) {
+    multiply_codes<16, std::uint16_t>(values, gathered, result);
+  } else if (type == number::e4m3 && depth == 32) {
+    multiply_codes<32, std::uint8_t>(values, gathered, result);
+  } else if (half && depth == 32 && chip == target::gfx950) {
+    multiply_codes<32, std::uint16_t>(values, gathered, result);
+  } else if (type == number::e4m3 && depth == 128 && chip == target::gfx950) {
+    multiply_codes<128, std::uint8_t>(values, gathered, result);
+  } else {
+    violation("this chip has no such MFMA");
+  }
+  ++counters().mfma;
+}
+
+}  // namespace
+
+float decode(number type, std::uint32_t code) { return tables().values[index_of(type)][code]; }
+
+std::uint32_t encode(number type, float value) {
+  return code_of(type, tables().formats[index_of(type)], value);
+}
+
+const std::uint16_t* e4m3_as(number type) { return tables().e4m3_as_half[index_of(type)].data(); }
+
+const float* multiply(int k, number type, const void* gathered) {
   static product result;
   static int lanes_served = 0;
-  const lane_operands* all = gather("v_mfma", lane_operands{copy_of(k, a), copy_of(k, b)});
-  if (lanes_served == 0) multiply(k, a.type, b.type, all, result);
-  lanes_served = (lanes_served + 1) % lanes;
-
-  const int own = lane();
-  for (int r = 0; r < 4; ++r)
-    accumulator[r] = static_cast<float>(accumulator[r] + result[(own / 16 * 4) + r][own % 16]);
+  if (lanes_served++ == 0) multiply_wave(k, type, gathered, result);
+  if (lanes_served == lanes) lanes_served = 0;
+  const int first_row = lane() / 16 * 4;
+  return &result[lane() % 16][first_row];
 }
 
 }  // namespace mla::sim

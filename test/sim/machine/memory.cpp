@@ -66,7 +66,8 @@ memory state;
 
 /// 0xFF80 is infinite or NaN in every 16-bit and 32-bit float, and holds the NaN of each fp8 encoding.
 void poison(std::byte* begin, std::size_t bytes) {
-  for (std::size_t i = 0; i < bytes; ++i) begin[i] = i % 2 == 0 ? std::byte{0x80} : std::byte{0xFF};
+  constexpr std::uint16_t pattern = 0xFF80;
+  for (std::size_t i = 0; i < bytes / 2; ++i) std::memcpy(begin + (2 * i), &pattern, 2);
 }
 
 int checked_lds_offset(const void* address, int bytes) {
@@ -75,13 +76,8 @@ int checked_lds_offset(const void* address, int bytes) {
   const auto size = static_cast<std::size_t>(bytes);
   if (bytes > max_access_bytes) violation("an LDS access is wider than 16 bytes");
   if (offset >= state.lds_bytes || offset + size > state.lds_bytes) violation("an access is outside the LDS");
-  if (offset % size != 0) violation("an LDS access is not aligned to its size");
+  if ((offset & (size - 1)) != 0) violation("an LDS access is not aligned to its size");
   return static_cast<int>(offset);
-}
-
-void note_lds_access(const void* address, int bytes, lds_access kind) {
-  const int offset = checked_lds_offset(address, bytes);
-  if (settings().counting) state.lds_offsets[{kind, bytes}][lane()].push_back(offset);
 }
 
 void count_lds_time(lds_access kind, int bytes, const std::array<std::vector<int>, lanes>& offsets) {
@@ -149,21 +145,15 @@ void enter_rare_path(site where) {
 
 void* lds_base() { return state.lds.get(); }
 
-void read_lds(void* to, const void* from, int bytes) {
-  note_lds_access(from, bytes, lds_access::read);
-  std::memcpy(to, from, static_cast<std::size_t>(bytes));
+void note_lds_access(const void* address, int bytes, lds_access kind) {
+  const int offset = checked_lds_offset(address, bytes);
+  if (settings().counting) state.lds_offsets[{kind, bytes}][lane()].push_back(offset);
 }
 
-void write_lds(void* to, const void* from, int bytes, lds_access kind) {
-  note_lds_access(to, bytes, kind);
-  std::memcpy(to, from, static_cast<std::size_t>(bytes));
-}
-
-void read_global(void* to, const void* from, int bytes) {
+void note_global_read(const void* address, int bytes) {
   const auto size = static_cast<std::size_t>(bytes);
-  std::memcpy(to, from, size);
   for (watched_range& range : state.watched) {
-    const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(from) - range.begin;
+    const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(address) - range.begin;
     for (std::size_t i = first; i < range.read.size() && i < first + size; ++i) {
       ++state.counters.watched_bytes;
       if (!range.read[i]) ++state.counters.distinct_bytes;
@@ -178,14 +168,17 @@ void load_to_lds(int wave_base, const void* from, int bytes) {
   std::byte* base = state.lds.get() + wave_base;
   note_lds_access(base + (std::ptrdiff_t{lane()} * bytes), bytes, lds_access::write);
 
+  // A lane that sat out some loads finds its own further on.
+  const auto earlier = static_cast<std::ptrdiff_t>(state.started_by_lane[lane()]++);
   const std::uint64_t bit = std::uint64_t{1} << lane();
-  auto load = std::ranges::find_if(state.started, [&](const load_in_flight& other) {
-    return other.wave_base == base && other.bytes == bytes && (other.active_lanes & bit) == 0;
-  });
+  auto load =
+      std::find_if(state.started.begin() + earlier, state.started.end(), [&](const load_in_flight& other) {
+        return other.wave_base == base && other.bytes == bytes && (other.active_lanes & bit) == 0;
+      });
   if (load == state.started.end()) load = state.started.insert(load, {.wave_base = base, .bytes = bytes});
   load->active_lanes |= bit;
-  ++state.started_by_lane[lane()];
-  read_global(load->data[lane()].data(), from, bytes);
+  note_global_read(from, bytes);
+  std::memcpy(load->data[lane()].data(), from, static_cast<std::size_t>(bytes));
 }
 
 void wait_for_loads(int newest, site where) {
@@ -199,21 +192,6 @@ void wait_for_loads(int newest, site where) {
     const auto bytes = static_cast<std::size_t>(loads.front().bytes);
     loads.front().for_each_lane([&](std::byte* to, const std::byte* from) { std::memcpy(to, from, bytes); });
   }
-}
-
-std::uint64_t read_lds_transposed(const void* from, int element_bits) {
-  if (chip != target::gfx950) violation("only gfx950 has transposing LDS reads");
-  std::uint64_t fetched = 0;
-  read_lds(&fetched, from, sizeof(fetched));
-  // The fetches of 16 lanes, end to end, are rows of 16 elements. Lane c gets column c.
-  const std::uint64_t* group = gather("ds_read_b64_tr", fetched) + (lane() & ~15);
-  const int column = lane() % 16;
-  std::uint64_t result = 0;
-  for (int row = 0; row * element_bits < 64; ++row) {
-    const int bit = ((row * 16) + column) * element_bits;
-    result |= (group[bit / 64] >> (bit % 64) & ((1U << element_bits) - 1)) << (row * element_bits);
-  }
-  return result;
 }
 
 }  // namespace mla::sim

@@ -34,6 +34,18 @@ namespace context = boost::context;
 constexpr int max_threads = 1024;
 constexpr std::size_t stack_bytes = std::size_t{512} * 1024;
 
+int from_environment(const char* name, int otherwise) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets the environment
+  if (text == nullptr) return otherwise;
+  char* end = nullptr;
+  const long value = std::strtol(text, &end, 10);
+  if (*end != '\0' || value < 1 || value > 1'000'000'000) {
+    static_cast<void>(std::fprintf(stderr, "simulator: %s must be a whole number from 1 to 10^9\n", name));
+    std::_Exit(2);
+  }
+  return static_cast<int>(value);
+}
+
 /// A lane, or the host thread.
 struct strand {
   context::fiber suspended;
@@ -42,13 +54,15 @@ struct strand {
 };
 
 struct scheduler {
+  machine_settings settings{.compute_units = from_environment("MLA_SIM_CUS", 4),
+                            .seed = static_cast<std::uint32_t>(from_environment("MLA_SIM_SEED", 1))};
+
   std::array<strand, max_threads> threads;
   strand host;
   strand* running = &host;
   strand* previous = nullptr;
 
   const std::function<void()>* kernel = nullptr;
-  lane_place place;
   std::array<int, lanes> lane_order{};
   int wave = 0;
   int turn = 0;                       // the running lane's index in lane_order
@@ -63,7 +77,7 @@ struct scheduler {
 };
 
 // Never destroyed: that would unwind the fibers, which serve launch after launch.
-scheduler& state = *new scheduler;
+scheduler& state = *new scheduler;  // NOLINT(bugprone-throwing-static-initialization)
 
 void arrive(context::fiber&& from, void* fake_stack) {
   state.previous->suspended = std::move(from);
@@ -84,8 +98,8 @@ void switch_to(strand& next) {
 
 void give_turn(int turn) {
   state.turn = turn;
-  state.place.thread = (state.wave * lanes) + state.lane_order[turn];
-  switch_to(state.threads[state.place.thread]);
+  running_lane.thread = (state.wave * lanes) + state.lane_order[turn];
+  switch_to(state.threads[running_lane.thread]);
 }
 
 enum class then { go_on, yield, end };
@@ -156,49 +170,22 @@ void run_workgroup(const grid& shape, std::mt19937& random) {
   }
 }
 
-int from_environment(const char* name, int otherwise) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets the environment
-  if (text == nullptr) return otherwise;
-  char* end = nullptr;
-  const long value = std::strtol(text, &end, 10);
-  if (*end != '\0' || value < 1 || value > 1'000'000'000) {
-    static_cast<void>(std::fprintf(stderr, "simulator: %s must be a whole number from 1 to 10^9\n", name));
-    std::_Exit(2);
-  }
-  return static_cast<int>(value);
-}
-
 }  // namespace
 
-machine_settings& settings() {
-  static machine_settings values = [] {
-    machine_settings initial;
-    initial.compute_units = from_environment("MLA_SIM_CUS", initial.compute_units);
-    initial.seed = static_cast<std::uint32_t>(from_environment("MLA_SIM_SEED", 1));
-    return initial;
-  }();
-  return values;
-}
+machine_settings& settings() { return state.settings; }
 
 std::string name_of(site where) {
   const std::string file = where.file_name();
   return file.substr(file.rfind('/') + 1) + ":" + std::to_string(where.line());
 }
 
-const lane_place& here() { return state.place; }
-
 void violation(const char* what) {
   static_cast<void>(std::fprintf(stderr, "simulator: %s (workgroup %d, thread %d, MLA_SIM_SEED=%u)\n", what,
-                                 state.place.workgroup, state.place.thread, settings().seed));
+                                 running_lane.workgroup, running_lane.thread, settings().seed));
   std::abort();
 }
 
-const void* gather_bytes(const char* instruction, const void* value, std::size_t bytes) {
-  std::byte* values = state.gathered[state.filling].data();
-  std::memcpy(values + (static_cast<std::size_t>(lane()) * bytes), value, bytes);
-  meet(instruction, then::go_on);
-  return values;
-}
+std::byte* meeting_place() { return state.gathered[state.filling].data(); }
 
 void converge(const char* instruction) { meet(instruction, then::go_on); }
 
@@ -221,7 +208,7 @@ void run(const grid& shape, const std::function<void()>& kernel) {
   std::mt19937 random(seed);
   state.kernel = &kernel;
   for (const int workgroup : shuffled_indices(shape.workgroups, random)) {
-    state.place = {.threads = shape.threads, .workgroup = workgroup, .workgroups = shape.workgroups};
+    running_lane = {.threads = shape.threads, .workgroup = workgroup, .workgroups = shape.workgroups};
     run_workgroup(shape, random);
   }
 }

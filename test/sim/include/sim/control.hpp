@@ -23,10 +23,10 @@ struct defects {
 };
 
 struct machine_settings {
-  int compute_units = 4;   ///< MLA_SIM_CUS
-  std::uint32_t seed = 1;  ///< MLA_SIM_SEED: with the launch's number, it fixes every shuffled order
+  int compute_units = 0;   ///< MLA_SIM_CUS
+  std::uint32_t seed = 0;  ///< MLA_SIM_SEED: with the launch's number, it fixes every shuffled order
   bool counting = false;   ///< whether to keep the counters, which costs time
-  sim::defects defects;
+  sim::defects defects{};
 };
 
 /// Instructions are counted once per wave.

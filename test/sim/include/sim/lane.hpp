@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <source_location>
 
 namespace mla::sim {
@@ -21,29 +22,34 @@ struct lane_place {
   int workgroups = 0;
 };
 
-/// The running lane.
-const lane_place& here();
-inline int lane() { return here().thread % lanes; }
+/// The running lane. Only the scheduler writes it.
+inline lane_place running_lane;
+
+inline const lane_place& here() { return running_lane; }
+inline int lane() { return running_lane.thread & (lanes - 1); }
 
 /// Ends the program: the kernel did what the hardware leaves undefined.
 [[noreturn]] void violation(const char* what);
 
 // Lanes and waves
 
-inline constexpr std::size_t max_gathered_bytes = 96;
+/// Whole wave. `instruction` is a string literal; lanes that meet with different ones have diverged.
+void converge(const char* instruction);
 
-/// Whole wave. Returns all lanes' values, which last until the caller's next such call. `instruction` is a
-/// string literal; lanes that meet with different ones have diverged.
-const void* gather_bytes(const char* instruction, const void* value, std::size_t bytes);
+inline constexpr std::size_t max_gathered_bytes = 64;
 
+/// Where the lanes leave their values for their next meeting.
+std::byte* meeting_place();
+
+/// Whole wave. Returns all lanes' values, which last until the caller next meets the others.
 template <class T>
 const T* gather(const char* instruction, const T& value) {
   static_assert(sizeof(T) <= max_gathered_bytes);
-  return static_cast<const T*>(gather_bytes(instruction, &value, sizeof(T)));
+  std::byte* values = meeting_place();
+  std::memcpy(values + (lane() * sizeof(T)), &value, sizeof(T));
+  converge(instruction);
+  return reinterpret_cast<const T*>(values);
 }
-
-/// Whole wave.
-void converge(const char* instruction);
 
 /// Whole wave. Lands no load.
 void barrier(site where = site::current());
@@ -56,9 +62,10 @@ void enter_rare_path(site where);
 enum class lds_access { read, write, atomic };
 
 void* lds_base();
-void read_lds(void* to, const void* from, int bytes);
-void write_lds(void* to, const void* from, int bytes, lds_access kind = lds_access::write);
-void read_global(void* to, const void* from, int bytes);
+
+// These two check and count an access, which the caller then makes.
+void note_lds_access(const void* address, int bytes, lds_access kind);
+void note_global_read(const void* address, int bytes);
 
 /// Starts a load to LDS address `wave_base + bytes * lane()`. That memory holds poison until a wait covers
 /// the load.
@@ -66,9 +73,6 @@ void load_to_lds(int wave_base, const void* from, int bytes);
 
 /// Whole wave. Lands all but the wave's newest `newest` loads to LDS.
 void wait_for_loads(int newest, site where);
-
-/// Whole wave. ds_read_b64_tr_b16, _b8 or _b4.
-std::uint64_t read_lds_transposed(const void* from, int element_bits);
 
 // Numbers and the matrix unit
 
@@ -80,13 +84,11 @@ float decode(number type, std::uint32_t code);
 /// Rounds to nearest even. Beyond the largest value, bf16 and fp16 give infinity, e4m3 NaN, and e2m1 6.
 std::uint32_t encode(number type, float value);
 
-struct matrix_operand {
-  number type;
-  const void* registers;     ///< this lane's k / 4 elements
-  std::uint8_t scale = 127;  ///< E8M0, where k is 128
-};
+/// Each e4m3 code as bf16 or fp16, which hold them all.
+const std::uint16_t* e4m3_as(number type);
 
-/// Whole wave. The 16x16xk MFMA: adds a times b to this lane's four floats.
-void mfma(int k, matrix_operand a, matrix_operand b, float* accumulator);
+/// The 16x16xk MFMA, for every lane to call just after gathering its registers of A and then of B. Returns
+/// this lane's four values of the product.
+const float* multiply(int k, number type, const void* gathered);
 
 }  // namespace mla::sim

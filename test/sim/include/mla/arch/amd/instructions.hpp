@@ -4,9 +4,11 @@
 #include <hip/hip_runtime.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "mla/core/numbers.hpp"
@@ -26,7 +28,8 @@ inline std::uint32_t encode_pair(number type, float low, float high) {
 
 template <class Registers>
 vec<float, 4> mfma(int k, number type, const Registers& a, const Registers& b, vec<float, 4> sum) {
-  mfma(k, {type, &a}, {type, &b}, sum.values);
+  const float* product = multiply(k, type, gather("v_mfma", std::array{a, b}));
+  for (int r = 0; r < 4; ++r) sum[r] += product[r];
   return sum;
 }
 
@@ -88,27 +91,30 @@ template <class T>
 T global_load(const void* pointer) {
   if (reinterpret_cast<std::uintptr_t>(pointer) % sizeof(T) != 0)
     sim::violation("a load is not aligned to its size");
+  sim::note_global_read(pointer, sizeof(T));
   T value;
-  sim::read_global(&value, pointer, sizeof(T));
+  std::memcpy(&value, pointer, sizeof(T));
   return value;
 }
 
 template <class T>
 T lds_load(const void* pointer) {
+  sim::note_lds_access(pointer, sizeof(T), sim::lds_access::read);
   T value;
-  sim::read_lds(&value, pointer, sizeof(T));
+  std::memcpy(&value, pointer, sizeof(T));
   return value;
 }
 
 template <class T>
 void lds_store(void* pointer, const T& value) {
-  sim::write_lds(pointer, &value, sizeof(T));
+  sim::note_lds_access(pointer, sizeof(T), sim::lds_access::write);
+  std::memcpy(pointer, &value, sizeof(T));
 }
 
 inline void lds_max(float* pointer, float value) {
+  sim::note_lds_access(pointer, sizeof(float), sim::lds_access::atomic);
   if (std::isnan(*pointer) || std::isnan(value)) sim::violation("lds_max of a NaN, or of poisoned LDS");
-  const float larger = std::max(*pointer, value);
-  sim::write_lds(pointer, &larger, sizeof(float), sim::lds_access::atomic);
+  *pointer = std::max(*pointer, value);
 }
 
 inline int lds_address(const void* pointer) {
@@ -140,8 +146,11 @@ inline std::uint32_t permute_bytes(std::uint32_t high, std::uint32_t low, std::u
   for (int shift = 0; shift < 32; shift += 8) {
     const std::uint32_t choice = selector >> shift & 0xFF;
     std::uint64_t byte = choice == 12 ? 0x00 : 0xFF;
-    if (choice < 8) byte = source >> (choice * 8) & 0xFF;
-    if (choice >= 8 && choice < 12) byte = (source >> (((choice - 8) * 16) + 15) & 1) * 0xFF;
+    if (choice < 8) {
+      byte = source >> (choice * 8) & 0xFF;
+    } else if (choice < 12) {
+      byte = (source >> (((choice - 8) * 16) + 15) & 1) * 0xFF;
+    }
     result |= static_cast<std::uint32_t>(byte) << shift;
   }
   return result;
@@ -194,23 +203,35 @@ inline std::uint32_t floats_to_bf16(float low, float high) {
 
 template <half_float T, int Half>
 std::uint32_t fp8_to_halves(std::uint32_t word) {
-  const vec<float, 2> values = fp8_to_floats<Half>(word);
-  return sim::encode_pair(sim::half_number<T>, values[0], values[1]);
+  const std::uint16_t* halves = sim::e4m3_as(sim::half_number<T>);
+  const std::uint32_t pair = word >> (Half * 16);
+  return halves[pair & 0xFF] | std::uint32_t{halves[pair >> 8 & 0xFF]} << 16;
 }
 
 /// The scale's exponent field is read as E8M0; its sign and mantissa take no part.
 template <int Byte>
 std::uint32_t fp4_to_bf16(std::uint32_t word, float scale) {
-  const auto exponent = static_cast<int>(detail::bit_cast<std::uint32_t>(scale) >> 23 & 0xFF);
-  const float factor = exponent == 0xFF ? not_a_number : std::ldexp(1.0F, exponent - 127);
+  const std::uint32_t exponent = detail::bit_cast<std::uint32_t>(scale) & 0x7F800000;
+  float factor = exponent == 0 ? 0x1p-127F : detail::bit_cast<float>(exponent);
+  if (std::isinf(factor)) factor = not_a_number;
   const std::uint32_t pair = word >> (Byte * 8);
   return floats_to_bf16(sim::decode(sim::number::e2m1, pair & 15) * factor,
                         sim::decode(sim::number::e2m1, pair >> 4 & 15) * factor);
 }
 
+/// The fetches of 16 lanes, end to end, are rows of 16 elements, and lane c of them gets column c.
 template <int Bits>
 words<2> lds_load_transposed(const void* pointer) {
-  return detail::bit_cast<words<2>>(sim::read_lds_transposed(pointer, Bits));
+  if (compiled_target != target::gfx950) sim::violation("only gfx950 has transposing LDS reads");
+  constexpr int rows = 64 / Bits;
+  using fetch = vec<std::conditional_t<Bits == 16, std::uint16_t, std::uint8_t>, rows>;
+  const fetch* group = sim::gather("ds_read_b64_tr", lds_load<fetch>(pointer)) + (sim::lane() & ~15);
+  fetch column;
+  for (int row = 0; row < rows; ++row) {
+    const int index = (row * 16) + (sim::lane() % 16);
+    column[row] = group[index / rows][index % rows];
+  }
+  return detail::bit_cast<words<2>>(column);
 }
 
 template <half_float T>
