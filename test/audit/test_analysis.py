@@ -1,5 +1,7 @@
 """The audit's reading of assembly, on loops small enough to count by eye."""
 
+# ruff: noqa: PT009, PT027  (unittest, so that the C++ tests need no Python package)
+
 import unittest
 
 from audit import assembly, bars, pipes

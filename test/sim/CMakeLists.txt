@@ -48,3 +48,5 @@ foreach(chip gfx942 gfx950)
     mla_add_gtest(sim.sanitized.${chip} suite_${chip}_sanitized)
   endif()
 endforeach()
+
+add_subdirectory(../audit audit)
