@@ -14,7 +14,8 @@ add_library(mla_suite OBJECT suite/accuracy.cpp suite/calls.cpp suite/corruption
                              suite/schedules.cpp suite/shapes.cpp suite/suite.cpp)
 target_link_libraries(mla_suite PUBLIC mla_test_support PRIVATE mla_warnings)
 target_compile_options(mla_suite PRIVATE -O0)
-set_target_properties(mla_suite PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(mla_suite PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+                      UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 
 # mla_add_test_program(<target> <backend> [SIMULATED] [<source>...])
 # A GoogleTest program with support/backend.hpp. SIMULATED, with backend cpu, gives the GPU's version of that to

@@ -185,7 +185,7 @@ TEST_P(Fp8Query, EveryFiniteCode) {
       return finite_code(type, (request / 8 * 128) + (exponent * 8) + (request % 8));
     };
     for (int request = 0; request < 16; ++request)
-      codes.args.q_latent.row(request, 0)[request * 7] = code_of(request);
+      codes.args.q_latent.row(request, 0)[std::ptrdiff_t{7} * request] = code_of(request);
     ASSERT_TRUE(codes.decodes_right()) << "exponent " << exponent;
     for (int request = 0; request < 16; ++request) {
       EXPECT_NEAR(codes.lse(request, 0), keys.sm_scale * value_of(type, code_of(request)), 2e-3)

@@ -1,6 +1,7 @@
 // Sizes and crowding far beyond the usual. These need about 40 GiB of device memory and minutes, so they run
 // only if MLA_TEST_LOAD=1.
-#include <atomic>
+#include <algorithm>
+
 #include <cmath>
 #include <deque>
 #include <thread>
@@ -26,7 +27,8 @@ TEST_P(Load, OneRequestOfFourMillionTokens) {
   constexpr int length = 1 << 22;
   // Half of the tokens have V = 2, and the last one weighs as much as all the others.
   spec huge = crafted(
-      {.lengths = {length + 1}}, [](int, int token) { return token == length ? 4.0F : token % 2 * 2.0F; },
+      {.lengths = {length + 1}},
+      [](int, int token) { return token == length ? 4.0F : static_cast<float>(token % 2 * 2); },
       [](int, int token) { return token == length ? 1.0F : 0.0F; });
   huge.sm_scale = config().fast ? 0 : std::log(static_cast<float>(length));
   problem decoded = make(huge);
@@ -91,7 +93,7 @@ TEST_P(Load, TwoThreadsOnTwoStreams) {
     calls.back().upload();
   }
   {
-    std::vector<std::jthread> threads;
+    std::deque<std::jthread> threads;
     for (const problem& call : calls) {
       threads.emplace_back([&call] {
         for (int round = 0; round < sized(2, 4, 2000); ++round) ASSERT_TRUE(call.enqueue());

@@ -68,9 +68,9 @@ void draw_hard_values(generator& random, spec& drawn) {
 
 std::string how_to_repeat(const config& kind, std::uint64_t seed, const spec& drawn) {
   std::ostringstream text;
-  text << "\nRepeat with: MLA_TEST_SIZE=" << sized("small", "medium", "large") << " MLA_TEST_SEED=" << seed
-       << " MLA_TEST_CASES=1 " << testing::internal::GetArgvs().front() << " --gtest_filter='Properties.*/"
-       << kind.name << "'"
+  text << "\nRepeat with: MLA_TEST_SIZE=" << sized<const char*>("small", "medium", "large")
+       << " MLA_TEST_SEED=" << seed << " MLA_TEST_CASES=1 " << testing::internal::GetArgvs().front()
+       << " --gtest_filter='Properties.*/" << kind.name << "'"
        << "\nlengths " << testing::PrintToString(drawn.lengths) << ", queries "
        << testing::PrintToString(drawn.queries) << " or " << drawn.each_queries << ", heads " << drawn.heads
        << ", page size " << drawn.page_size << ", splits " << drawn.splits << ", layout "

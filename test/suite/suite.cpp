@@ -51,10 +51,9 @@ testing::AssertionResult has_result(const problem& decoded, int token, double va
 
 testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids) {
   const std::vector<std::int32_t> entries(small.entries.begin(), small.entries.end());
-  std::vector<std::size_t> places;
-  for (int request = 0; request < std::ssize(ids); ++request) places.push_back(small.entry_index(request, 0));
-  for (std::size_t r = 0; r < ids.size(); ++r) {
-    small.entries[places[r]] = small.config().sparse() ? ids[r] * small.args.page_size : ids[r];
+  for (int request = 0; request < std::ssize(ids); ++request) {
+    small.entries[small.entry_index(request, 0)] =
+        ids[request] * (small.config().sparse() ? small.args.page_size : 1);
   }
   small.upload();
   std::ranges::copy(entries, small.entries.begin());

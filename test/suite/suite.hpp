@@ -20,6 +20,7 @@ inline bool is_fp8(format type) { return type == format::fp8_e4m3fn || type == f
 
 void PrintTo(const config* value, std::ostream* stream);
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): how GoogleTest adds a parameter to a fixture
 class config_test : public device_test, public testing::WithParamInterface<const config*> {
  protected:
   static const test::config& config() { return *GetParam(); }
@@ -55,6 +56,7 @@ std::vector<const config*> configs_where(bool (*applies)(const config&));
 
 }  // namespace mla::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names of classes
 /// Declares a test suite that runs over the configs `c` for which the condition holds.
 #define MLA_SUITE(name, condition) MLA_SUITE_OF(config_test, name, condition)
 #define MLA_SUITE_OF(fixture, name, condition)                                                              \
@@ -64,3 +66,4 @@ std::vector<const config*> configs_where(bool (*applies)(const config&));
       , name,                                                                                               \
       testing::ValuesIn(configs_where([]([[maybe_unused]] const config& c) -> bool { return condition; })), \
       testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)

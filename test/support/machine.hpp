@@ -13,7 +13,7 @@ const backend::properties& machine();
 
 /// The value that suits the budget.
 template <class T>
-T sized(T small, T medium, T large) {
+T sized(const T& small, const T& medium, const T& large) {
   if (machine().budget == backend::budget::small) return small;
   return machine().budget == backend::budget::medium ? medium : large;
 }

@@ -138,7 +138,7 @@ class problem {
   std::deque<buffer> values_;
   std::deque<buffer> tables_;
   std::deque<buffer> outputs_;  // out, then lse
-  std::optional<scratch> workspace_;
+  scratch workspace_{0};
   backend::stream stream_;
 };
 

@@ -257,8 +257,8 @@ void problem::make_outputs() {
 
   const status sized = config_->workspace_size(args, args.workspace_bytes);
   if (!sized.ok()) throw std::invalid_argument(sized.message());
-  const scratch& workspace = workspace_.emplace(args.workspace_bytes);
-  if (args.workspace_bytes > 0) args.workspace = workspace.device();
+  workspace_ = scratch(args.workspace_bytes);
+  if (args.workspace_bytes > 0) args.workspace = workspace_.device();
 }
 
 int problem::first_token(int request) const { return first_tokens_.at(request); }

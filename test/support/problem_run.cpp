@@ -23,7 +23,7 @@ void problem::upload() {
     std::ranges::fill(memory.host(), output_fill());
     memory.upload();
   }
-  workspace_->poison();
+  workspace_.poison();
 }
 
 arguments problem::on_device() const {
@@ -58,7 +58,7 @@ AssertionResult problem::download() {
     memory.download();
     if (!memory.guards_intact()) return AssertionFailure() << "a guard of out or lse was overwritten";
   }
-  if (!workspace_->guards_intact()) return AssertionFailure() << "a guard of the workspace was overwritten";
+  if (!workspace_.guards_intact()) return AssertionFailure() << "a guard of the workspace was overwritten";
   if (spec_.layout != layout::padded) return AssertionSuccess();
 
   const std::span<const std::uint8_t> out = outputs_.front().host();
@@ -111,7 +111,7 @@ AssertionResult problem::is_untouched() {
       return AssertionFailure() << "out or lse was written";
     }
   }
-  return workspace_->is_poison() ? AssertionSuccess() : AssertionFailure() << "the workspace was written";
+  return workspace_.is_poison() ? AssertionSuccess() : AssertionFailure() << "the workspace was written";
 }
 
 double problem::out(int token, int head, int column) const {
