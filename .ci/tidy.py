@@ -67,7 +67,7 @@ def choose_units(build: Path) -> list[Unit]:
         "sm_90a": ["-x", "cuda", *HOST, f"--cuda-path={cuda_root}", f"-isystem{cuda_root}/include/cccl"],
     }
     device["sm_90a"] += ["--offload-arch=sm_90a", "--cuda-device-only", "-Wno-unknown-cuda-version"]
-    simulator = [*HOST, f"-I{ROOT}/test/sim/include", "-DMLA_SIMULATOR", "-D__gfx950__"]
+    simulator = [f"-I{ROOT}/test/sim/include", *HOST, "-DMLA_SIMULATOR", "-D__gfx950__"]
     probe = [f"-I{ROOT}/test/sim", "-DMLA_PROBE_CONFIG=using cache = mxfp4; static constexpr int heads = 64;"]
 
     def extra(name: str, flags: list[str], target: str = "") -> Unit:
