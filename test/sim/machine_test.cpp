@@ -60,7 +60,7 @@ void expect_product(number type, const layout& a, const layout& b, const layout&
   ASSERT_GT(per_lane, 0U);
   ASSERT_EQ(b.size(), a.size());
   ASSERT_EQ(d.size(), 256U);
-  std::mt19937 random(Words);
+  std::mt19937 random(settings().seed);
   std::array<std::array<float, 128>, 128> left{};
   std::array<std::array<float, 128>, 128> right{};
   std::array<arch::words<Words>, lanes> a_registers{};

@@ -53,7 +53,7 @@ mla::sim::kernel_binder find_kernel(const void* handle) {
 
 void mla::sim::register_kernel(const void* handle, kernel_binder bind) {
   const std::scoped_lock lock(kernels_mutex);
-  kernels.try_emplace(handle, std::move(bind));
+  kernels[handle] = std::move(bind);
 }
 
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
