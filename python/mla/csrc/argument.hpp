@@ -146,8 +146,7 @@ class argument {
   template <class T>
   [[nodiscard]] T* data(std::int64_t byte_offset = 0) const {
     if (tensor_->data == nullptr) return nullptr;
-    return static_cast<T*>(
-        static_cast<void*>(static_cast<char*>(tensor_->data) + tensor_->byte_offset + byte_offset));
+    return reinterpret_cast<T*>(static_cast<char*>(tensor_->data) + tensor_->byte_offset + byte_offset);
   }
 
   template <class T>
