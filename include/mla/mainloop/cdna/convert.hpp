@@ -120,21 +120,24 @@ struct expansion {
   }
 };
 
-/// Values 4 * quad to 4 * quad + 3 of a fragment of bf16, fp16 or either fp8.
+/// For bf16, fp16 and either fp8.
 template <class T>
-MLA_DEVICE vec<float, 4> to_floats(const fragment<T>& from, int quad) {
-  if constexpr (fp8_float<T>) {
-    return small_float<T>::read(from[quad], power_of_two(-small_float<T>::exponent));
-  } else if constexpr (std::is_same_v<T, fp16>) {
-    const vec<float, 2> low = arch::fp16_to_floats(from[2 * quad]);
-    const vec<float, 2> high = arch::fp16_to_floats(from[(2 * quad) + 1]);
-    return {low[0], low[1], high[0], high[1]};
-  } else {
-    const std::uint32_t low = from[2 * quad];
-    const std::uint32_t high = from[(2 * quad) + 1];
-    return detail::bit_cast<vec<float, 4>>(
-        words<4>{low << 16, low & 0xFFFF0000U, high << 16, high & 0xFFFF0000U});
+MLA_DEVICE vec<float, 8> to_floats(const fragment<T>& from) {
+  constexpr int per_word = 4 / sizeof(T);
+  vec<vec<float, per_word>, 8 / per_word> values;
+  MLA_UNROLL
+  for (int w = 0; w < 8 / per_word; ++w) {
+    if constexpr (std::is_same_v<T, arch::native_fp8<arch::compiled_target>>) {
+      values[w] = native_fp8_to_floats(from[w]);
+    } else if constexpr (fp8_float<T>) {
+      values[w] = small_float<T>::read(from[w], power_of_two(-small_float<T>::exponent));
+    } else if constexpr (std::is_same_v<T, fp16>) {
+      values[w] = arch::fp16_to_floats(from[w]);
+    } else {
+      values[w] = {detail::bit_cast<float>(from[w] << 16), detail::bit_cast<float>(from[w] & 0xFFFF0000U)};
+    }
   }
+  return detail::bit_cast<vec<float, 8>>(values);
 }
 
 }  // namespace mla::detail::cdna

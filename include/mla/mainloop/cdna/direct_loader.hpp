@@ -94,8 +94,8 @@ class direct_loader {
   template <class Plane, int... Slab>
   MLA_DEVICE static void copy_plane(const unsigned char* row, int block,
                                     std::integer_sequence<int, Slab...> /*slabs*/) {
-    const int byte =
-        ((lane_in_row<Layout>() * 16) ^ tile_type::swizzle(loaded_token<Layout>(0), 0)) % Plane::stored_bytes;
+    const int byte = tile_type::offset({loaded_token<Layout>(0), lane_in_row<Layout>() * 16}) %
+                     min(Plane::stored_bytes, slab_bytes);
     (arch::copy_to_lds<16, Slab * slab_bytes>(
          row + byte, block + ((Plane::first_slab + Slab) * tile_type::slab_stride) - (Slab * slab_bytes)),
      ...);

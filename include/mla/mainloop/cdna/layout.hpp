@@ -15,7 +15,7 @@ inline constexpr int group_rows = 16;
 inline constexpr int span_tokens = 32;
 
 /// What the main loop may use. The scheduler needs the rest.
-constexpr int lds_budget(target chip) { return ((chip == target::gfx942 ? 64 : 160) * 1024) - 256; }
+constexpr int lds_budget(target chip) { return ((chip == target::gfx942 ? 64 : 160) * 1024) - 512; }
 
 /// One step's cache rows in LDS, as [block][slab][token][64 bytes]. A block's slab is what one instruction of
 /// one wave copies.
@@ -28,25 +28,32 @@ struct alignas(256) cache_tile {
   static constexpr int slab_stride = (block_tokens * slab_bytes) + (gfx942 ? 64 : 0);
   static constexpr int block_stride = Ops::slabs * slab_stride;
 
+  static constexpr int chunk_bits = 0b11'0000;  // of an offset
+
   unsigned char bytes[Tokens / block_tokens * block_stride];
   float masks[Tokens];                                  // see token_mask()
   vec<float, 4> scales[Ops::scales_sums ? Tokens : 1];  // with fewer than four to a row, they repeat
 
-  /// What to XOR onto a byte's place within its slab.
-  MLA_DEVICE static int swizzle(int token, int slab) {
-    const int by_token = gfx942 ? token / 2 : 0b01'11'10'00 >> (token / 4 % 4 * 2);
+  /// A byte of a token's row as LDS holds it.
+  struct place {
+    int token;
+    int byte;
+  };
+
+  MLA_DEVICE static int offset(place at) {
+    const int slab = at.byte / slab_bytes;
+    const int by_token = gfx942 ? at.token / 2 : 0b01'11'10'00 >> (at.token / 4 % 4 * 2);
     // Expanded values are written with neighbouring lanes in different slabs.
     const int by_slab = !Ops::latent::expanded ? 0 : gfx942 ? slab / 2 : slab;
-    return ((by_token ^ by_slab) & 3) * 16;
+    return (at.token / block_tokens * block_stride) + (slab * slab_stride) +
+           (at.token % block_tokens * slab_bytes) +
+           ((at.byte % slab_bytes) ^ ((by_token ^ by_slab) * 16 & chunk_bits));
   }
 
-  /// The place of byte `byte` from the start of slab `slab`, for token `token` from the start of block
-  /// `block`. Constants belong in `block` and `slab`, from where they reach the instruction's offset field.
-  MLA_DEVICE static int offset(int block, int token, int slab, int byte) {
-    return (token / block_tokens * block_stride) + (byte / slab_bytes * slab_stride) +
-           (token % block_tokens * slab_bytes) +
-           ((byte % slab_bytes) ^ swizzle(token, slab + (byte / slab_bytes))) + (block * block_stride) +
-           (slab * slab_stride);
+  /// The offset of the sum of two places whose coordinates have no bit in common. Written this way,
+  /// `constant` goes into the instruction, and all of a lane's accesses need at most four address registers.
+  MLA_DEVICE static int offset(place varying, place constant) {
+    return (offset(varying) ^ (offset(constant) & chunk_bits)) + (offset(constant) & ~chunk_bits);
   }
 };
 
@@ -73,10 +80,14 @@ struct layout : Ops {
   static constexpr int pass_tokens = threads / row_lanes;
   static constexpr int passes = Tokens / pass_tokens;
 
-  /// Scoring: a wave has one group of rows and one share of the blocks. Waves beyond that sit it out.
-  static constexpr int token_shares = min(Waves / row_groups, blocks);
+  /// Scoring: a wave has one share of the row groups and one of the blocks. Waves beyond that sit it out. Two
+  /// groups to a wave halve the reading and widening of keys, if q has the registers and the tile the blocks.
+  static constexpr int share_groups =
+      row_groups > 1 && row_groups* blocks >= 2 * Waves&& Waves == 4 && Ops::query_registers <= 72 ? 2 : 1;
+  static constexpr int row_shares = row_groups / share_groups;
+  static constexpr int token_shares = min(Waves / row_shares, blocks);
   static constexpr int share_blocks = blocks / token_shares;
-  static constexpr bool all_waves_score = token_shares * row_groups == Waves;
+  static constexpr bool all_waves_score = token_shares * row_shares == Waves;
 
   /// Accumulating: a wave has a strip of the output's columns, for all rows and tokens.
   static constexpr int strip_columns = Ops::latent::columns / Waves;
@@ -99,11 +110,10 @@ struct layout : Ops {
 template <class Ops, int Rows, int Waves, int Tokens = 128>
 constexpr int default_tokens() {
   using latent = typename Ops::latent;
-  constexpr int query_registers =
-      latent::query_terms * latent::columns * static_cast<int>(sizeof(typename latent::key)) / 16;
   constexpr int output_registers = Rows * latent::columns / (Waves * arch::wave_size);
   constexpr int value_registers = Tokens * latent::held_bytes / (Waves * arch::wave_size * 4);
-  constexpr bool roomy = value_registers <= 64 && query_registers + output_registers + value_registers <= 384;
+  constexpr bool roomy =
+      value_registers <= 64 && (Ops::query_registers <= 80 || output_registers + value_registers <= 160);
   if constexpr (Tokens == span_tokens || (roomy && layout<Ops, Tokens, Rows, Waves, 2>::fits)) {
     return Tokens;
   } else {

@@ -54,17 +54,19 @@ class pipeline {
 
  private:
   MLA_DEVICE void step(int phase) {
-    const auto scores = scorer_.score(loader_.current(), first_);
+    auto scores = scorer_.score(loader_.current());
     const auto values = output_.read_values(loader_.current());
+    scorer_.raise_maxima(scores, first_);
     arch::sync_workgroup();  // the maxima are raised, and the tile is read
 
     const auto maxima = output_.read_maxima(shared_);
     scorer_.publish(scores);
     loader_.advance(phase);
+    output_.rescale(maxima);
     loader_.wait();
     arch::sync_workgroup();  // the probabilities are written, and so is the next tile
 
-    output_.accumulate(shared_, values, maxima);
+    output_.accumulate(shared_, values);
     first_ += Layout::tokens;
   }
 

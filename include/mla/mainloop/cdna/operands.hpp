@@ -44,6 +44,7 @@ struct plane {
   static constexpr int query_terms = half_float<query> && !std::is_same_v<query, key> ? 2 : 1;
 
   static constexpr int columns = Columns;
+  static constexpr int query_registers = query_terms * Columns * int{sizeof(key)} / 16;
   static constexpr int first_column = FirstColumn;
   static constexpr int stored_bytes = Columns * element<Stored>::bits / 8;
   static constexpr int held_bytes = Columns * static_cast<int>(sizeof(held));
@@ -70,6 +71,9 @@ struct operands {
   static constexpr target chip = Target;
   static constexpr bool has_rope = Config::rope > 0;
   static constexpr int slabs = latent::slabs + rope::slabs;
+
+  /// What a lane needs for one group of query rows.
+  static constexpr int query_registers = latent::query_registers + rope::query_registers;
 
   /// Scales that are powers of two go into the expanded values. Others would not fit there, so they go into
   /// the scores and into the probabilities, which then exist once for each scale block.

@@ -12,7 +12,8 @@ template <class Layout>
 class output_strip {
   using storage = typename Layout::storage;
   using weight = typename Layout::weight;
-  using operand = vec<fragment<weight>, Layout::spans>;
+  static constexpr int depth = fp8_float<weight> ? Layout::spans : 1;  // spans in one multiplication
+  using operand = vec<fragment<weight>, depth>;
   static constexpr int products = Layout::strip_products;
 
  public:
@@ -32,27 +33,41 @@ class output_strip {
     return maxima;
   }
 
-  /// Adds the probabilities in LDS, which are relative to `maxima`, times the values.
-  MLA_DEVICE void accumulate(const storage& shared, const values& strip, const row_maxima& maxima) {
-    const int copy = strip_ * Layout::weight_copies / Layout::shape.waves;
-    operand weights[Layout::row_groups];
+  MLA_DEVICE void rescale(const row_maxima& maxima) {
+    bool raised = false;
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) raised |= maxima[group] != softmax_[group].max;
+    if (!arch::any_lane(raised)) return;
+    arch::rare_path();
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
+      const float factor = softmax_[group].raise(maxima[group]);
       MLA_UNROLL
-      for (int span = 0; span < Layout::spans; ++span) {
-        weights[group][span] =
-            arch::lds_load<fragment<weight>>(&shared.weights[copy][group][span][arch::lane_index()]);
-      }
+      for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
     }
-    rescale(maxima);
+  }
+
+  /// Adds the probabilities in LDS times the values.
+  MLA_DEVICE void accumulate(const storage& shared, const values& strip) {
+    const auto& all_weights = shared.weights[strip_ * Layout::weight_copies / Layout::shape.waves];
     MLA_UNROLL
-    for (int p = 0; p < products; ++p) {
-      operand columns;
-      MLA_UNROLL
-      for (int span = 0; span < Layout::spans; ++span) columns[span] = strip.operand(p, span);
+    for (int first = 0; first < Layout::spans; first += depth) {
+      operand weights[Layout::row_groups];
       MLA_UNROLL
       for (int group = 0; group < Layout::row_groups; ++group) {
-        sums_[group][p] = arch::multiply<weight>(columns, weights[group], sums_[group][p]);
+        MLA_UNROLL
+        for (int i = 0; i < depth; ++i)
+          weights[group][i] =
+              arch::lds_load<fragment<weight>>(&all_weights[group][first + i][arch::lane_index()]);
+      }
+      MLA_UNROLL
+      for (int p = 0; p < products; ++p) {
+        operand columns;
+        MLA_UNROLL
+        for (int i = 0; i < depth; ++i) columns[i] = strip.operand(p, first + i);
+        MLA_UNROLL
+        for (int group = 0; group < Layout::row_groups; ++group)
+          sums_[group][p] = arch::multiply<weight>(columns, weights[group], sums_[group][p]);
       }
     }
   }
@@ -72,14 +87,20 @@ class output_strip {
   template <class Visit>
   MLA_DEVICE void for_each(int rows, float scale, Visit& visit) const {
     const float unit = scale * power_of_two(-Layout::latent::exponent - Layout::weight_exponent);
+    // Settled here, or what the visitor derives from them is computed early and takes registers in the main
+    // loop.
+    int first_row = row(0);
+    int first_column = (strip_ * Layout::strip_columns) + values::first_column();
+    arch::settle(first_row);
+    arch::settle(first_column);
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
-      if (row(group) >= rows) continue;
+      if (first_row + (group * group_rows) >= rows) continue;
       const float factor = softmax_[group].normaliser() * unit;
-      const auto visit_quad = visit(row(group), softmax_[group].lse());
+      const auto visit_quad = visit(first_row + (group * group_rows), softmax_[group].lse());
       MLA_UNROLL
       for (int index = 0; index < products; ++index) {
-        visit_quad((strip_ * Layout::strip_columns) + values::column(index),
+        visit_quad(first_column + (index * values::quad_stride),
                    scaled(values::quad(sums_[group], index), factor));
       }
     }
@@ -87,20 +108,6 @@ class output_strip {
 
  private:
   MLA_DEVICE static int row(int group) { return (group * group_rows) + arch::lane_in_group(); }
-
-  MLA_DEVICE void rescale(const row_maxima& maxima) {
-    bool raised = false;
-    MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) raised |= maxima[group] != softmax_[group].max;
-    if (!arch::any_lane(raised)) return;
-    arch::rare_path();
-    MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
-      const float factor = softmax_[group].raise(maxima[group]);
-      MLA_UNROLL
-      for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
-    }
-  }
 
   int strip_ = arch::wave_index();
   softmax_row softmax_[Layout::row_groups];

@@ -42,9 +42,9 @@ class staged_plane {
       const words<width * growth / 4> held = convert(i);
       MLA_UNROLL
       for (int byte = 0; byte < width * growth; byte += chunk) {
-        const int offset = tile.offset(pass * Layout::pass_tokens / block_tokens, loaded_token<Layout>(0),
-                                       Plane::first_slab + (i * lanes * width * growth / slab_bytes),
-                                       (first_byte() * growth) + byte);
+        const int offset = tile.offset({loaded_token<Layout>(0), first_byte() * growth},
+                                       {pass * Layout::pass_tokens, (Plane::first_slab * slab_bytes) +
+                                                                        (i * lanes * width * growth) + byte});
         arch::lds_store(tile.bytes + offset, arch::slice<chunk / 4>(held, byte / 4));
       }
     }

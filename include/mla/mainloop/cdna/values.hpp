@@ -5,7 +5,8 @@
 //
 //   value_strip(tile, strip)          reads; from then on the tile may be overwritten
 //   operand(product, span)            as Layout::weight
-//   quad(sums, index), column(index)  four neighbouring columns of a lane's results, and the first of them
+//   quad(sums, index)                 four neighbouring columns of a lane's results, which start at column
+//                                     first_column() + index * quad_stride of the strip
 #pragma once
 
 #include <cstdint>
@@ -30,16 +31,14 @@ class value_strip<Layout, target::gfx950> {
     // A lane group fetches 16 columns of 8 / size tokens at a time, as 8 bytes to a lane.
     constexpr int token_lanes = 2 * size;
     const int token = (8 * arch::lane_group()) + (arch::lane_in_group() / token_lanes);
-    const int byte = arch::lane_in_group() % token_lanes * 8;
+    const int byte = (strip * Layout::strip_columns * size) + (arch::lane_in_group() % token_lanes * 8);
     MLA_UNROLL
     for (int p = 0; p < products; ++p) {
-      const int slab = (strip * Layout::strip_columns * size / slab_bytes) + (p * 16 * size / slab_bytes);
       MLA_UNROLL
       for (int span = 0; span < Layout::spans; ++span) {
         MLA_UNROLL
         for (int half = 0; half < size; ++half) {
-          const int offset =
-              tile.offset(2 * span, token + (4 * half), slab, byte + (p * 16 * size % slab_bytes));
+          const int offset = tile.offset({token, byte}, {(span * span_tokens) + (4 * half), p * 16 * size});
           const words<2> column = arch::lds_load_transposed<8 * size>(tile.bytes + offset);
           held_[p][span][2 * half] = column[0];
           held_[p][span][(2 * half) + 1] = column[1];
@@ -53,7 +52,8 @@ class value_strip<Layout, target::gfx950> {
   }
 
   MLA_DEVICE static vec<float, 4> quad(const accumulator (&sums)[products], int index) { return sums[index]; }
-  MLA_DEVICE static int column(int index) { return (16 * index) + (4 * arch::lane_group()); }
+  MLA_DEVICE static int first_column() { return 4 * arch::lane_group(); }
+  static constexpr int quad_stride = 16;
 
  private:
   fragment<held> held_[products][Layout::spans];
@@ -75,8 +75,8 @@ class value_strip<Layout, target::gfx942> {
       MLA_UNROLL
       for (int t = 0; t < 8; ++t) {
         const int offset =
-            tile.offset(2 * span, (8 * arch::lane_group()) + t, strip * 16 * lane_bytes / slab_bytes,
-                        arch::lane_in_group() * lane_bytes);
+            tile.offset({8 * arch::lane_group(), ((strip * 16) + arch::lane_in_group()) * lane_bytes},
+                        {(span * span_tokens) + t, 0});
         rows_[span][t] = arch::lds_load<words<lane_bytes / 4>>(tile.bytes + offset);
       }
     }
@@ -108,7 +108,8 @@ class value_strip<Layout, target::gfx942> {
     const int r = 4 * index / products;
     return {sums[first][r], sums[first + 1][r], sums[first + 2][r], sums[first + 3][r]};
   }
-  MLA_DEVICE static int column(int index) { return (4 * products * arch::lane_group()) + (4 * index); }
+  MLA_DEVICE static int first_column() { return 4 * products * arch::lane_group(); }
+  static constexpr int quad_stride = 4;
 
  private:
   words<lane_bytes / 4> rows_[Layout::spans][8];

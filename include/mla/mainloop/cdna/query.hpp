@@ -1,0 +1,128 @@
+// Query rows as operands of the first product. They stay in registers for a whole piece.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/mainloop/cdna/keys.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail::cdna {
+
+/// A lane's share of one plane of its row, in the order of key_reader.
+template <class Plane>
+class query_plane {
+  using query = typename Plane::query;
+  using key = typename Plane::key;
+
+ public:
+  static constexpr bool converted = !std::is_same_v<query, key>;
+
+  MLA_DEVICE void load(const query* row) {
+    for_each_fragment([&](int run, int i) {
+      stored_[run][i] = arch::global_load<fragment<query>>(row + key_reader<Plane>::column(run, i));
+    });
+  }
+
+  [[nodiscard]] MLA_DEVICE float largest_magnitude() const {
+    float largest = 0.0F;
+    for_each_fragment([&](int run, int i) {
+      const vec<float, 8> values = to_floats<query>(stored_[run][i]);
+      MLA_UNROLL
+      for (int v = 0; v < 8; ++v) largest = arch::fmax(largest, ::fabsf(values[v]));
+    });
+    return largest;
+  }
+
+  /// Waits for the loads and makes the operands. Those that are converted are multiplied by `factor`.
+  MLA_DEVICE void prepare([[maybe_unused]] float factor) {
+    for_each_fragment([&](int run, int i) {
+      if constexpr (converted) {
+        vec<float, 8> rest = to_floats<query>(stored_[run][i]);
+        MLA_UNROLL
+        for (int v = 0; v < 8; ++v) rest[v] *= factor;
+        MLA_UNROLL
+        for (int term = 0; term < Plane::query_terms; ++term) terms_[term][run][i] = take_term(rest);
+      } else {
+        terms_[0][run][i] = stored_[run][i];
+      }
+      MLA_UNROLL
+      for (int term = 0; term < Plane::query_terms; ++term) {
+        MLA_UNROLL
+        for (std::uint32_t& word : terms_[term][run][i].values) arch::settle_for_matrix(word);
+      }
+    });
+  }
+
+  /// `sum` plus the dot products over one run of columns.
+  [[nodiscard]] MLA_DEVICE accumulator dot(const typename Plane::run& keys, int run, accumulator sum) const {
+    MLA_UNROLL
+    for (int term = 0; term < Plane::query_terms; ++term)
+      sum = arch::multiply<key>(keys, terms_[term][run], sum);
+    return sum;
+  }
+
+ private:
+  template <class Visit>
+  MLA_DEVICE static void for_each_fragment(Visit visit) {
+    MLA_UNROLL
+    for (int run = 0; run < Plane::runs; ++run) {
+      MLA_UNROLL
+      for (int i = 0; i < Plane::run_fragments; ++i) visit(run, i);
+    }
+  }
+
+  /// Rounds `rest`, and leaves in it what the rounding lost.
+  MLA_DEVICE static fragment<key> take_term(vec<float, 8>& rest) {
+    const auto halves = detail::bit_cast<vec<vec<float, 4>, 2>>(rest);
+    const auto term = detail::bit_cast<fragment<key>>(
+        vec<words<sizeof(key)>, 2>{round_to<key>(halves[0]), round_to<key>(halves[1])});
+    const vec<float, 8> taken = to_floats<key>(term);
+    MLA_UNROLL
+    for (int v = 0; v < 8; ++v) rest[v] -= taken[v];
+    return term;
+  }
+
+  fragment<query> stored_[Plane::runs][Plane::run_fragments];
+  typename Plane::run terms_[Plane::query_terms][Plane::runs];
+};
+
+/// A lane's share of one query row.
+template <class Layout>
+class query_operand {
+  using latent_plane = typename Layout::latent;
+
+ public:
+  /// Starts to load row `row` of the piece. Rows past the last repeat it.
+  MLA_DEVICE void load(const decode_args<typename Layout::config>& args, const piece& piece, int row) {
+    const query_row place = query_row_of(args, piece, min(row, piece.rows - 1));
+    latent.load(args.q.latent.row(place.token, place.head));
+    if constexpr (Layout::has_rope) rope.load(args.q.rope.row(place.token, place.head));
+  }
+
+  /// Waits for the loads and makes the operands.
+  MLA_DEVICE void prepare() {
+    int exponent = 0;
+    if constexpr (latent_plane::all_fp8 && query_plane<latent_plane>::converted) exponent = fp8_exponent();
+    unit = power_of_two(-exponent);
+    latent.prepare(power_of_two(exponent));
+    if constexpr (Layout::has_rope) rope.prepare(power_of_two(exponent));
+  }
+
+  float unit = 1.0F;  // q is the operands times this
+  query_plane<latent_plane> latent;
+  std::conditional_t<Layout::has_rope, query_plane<typename Layout::rope>, no_plane> rope;
+
+ private:
+  /// The power of two that takes the row's largest magnitude into [64, 128).
+  [[nodiscard]] MLA_DEVICE int fp8_exponent() const {
+    float largest = latent.largest_magnitude();
+    if constexpr (Layout::has_rope) largest = arch::fmax(largest, rope.largest_magnitude());
+    largest = arch::fmax(largest, arch::shuffle_xor(largest, 16));
+    largest = arch::fmax(largest, arch::shuffle_xor(largest, 32));
+    return min(127 + 6 - (detail::bit_cast<int>(largest) >> 23), 100);
+  }
+};
+
+}  // namespace mla::detail::cdna
