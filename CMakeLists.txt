@@ -11,13 +11,14 @@ option(MLA_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(MLA_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
+include(cmake/mla-standard.cmake)
 find_package(Threads REQUIRED)
 
 add_library(mla INTERFACE)
 add_library(mla::mla ALIAS mla)
 target_include_directories(mla INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(mla INTERFACE cxx_std_20)
+mla_require_cxx20(mla)
 target_link_libraries(mla INTERFACE Threads::Threads)
 
 if(MLA_INSTALL)

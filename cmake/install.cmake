@@ -6,6 +6,7 @@ write_basic_package_version_file(${PROJECT_BINARY_DIR}/mla-config-version.cmake
                                  COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
 install(TARGETS mla EXPORT mla-targets)
 install(EXPORT mla-targets NAMESPACE mla:: DESTINATION ${package_dir})
-install(FILES cmake/mla-config.cmake ${PROJECT_BINARY_DIR}/mla-config-version.cmake DESTINATION ${package_dir})
+install(FILES cmake/mla-config.cmake cmake/mla-standard.cmake ${PROJECT_BINARY_DIR}/mla-config-version.cmake
+        DESTINATION ${package_dir})
 install(DIRECTORY include/mla TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)

@@ -1,3 +1,5 @@
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/mla-targets.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/mla-standard.cmake")
+mla_require_cxx20(mla::mla)

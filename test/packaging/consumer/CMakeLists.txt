@@ -18,3 +18,15 @@ endif()
 
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE mla::mla)
+
+# The target must bring C++20 to the GPU compilers too.
+foreach(language CUDA HIP)
+  if(NOT WITH_${language})
+    continue()
+  endif()
+  enable_language(${language})
+  file(CONFIGURE OUTPUT ${language}.cpp CONTENT "#include <mla/core/numbers.hpp>\n")
+  set_source_files_properties(${CMAKE_BINARY_DIR}/${language}.cpp PROPERTIES LANGUAGE ${language})
+  add_library(with_${language} OBJECT ${CMAKE_BINARY_DIR}/${language}.cpp)
+  target_link_libraries(with_${language} PRIVATE mla::mla)
+endforeach()
