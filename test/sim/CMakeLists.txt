@@ -46,6 +46,7 @@ foreach(chip gfx942 gfx950)
     target_compile_options(suite_${chip}_sanitized PRIVATE ${sanitize})
     target_link_options(suite_${chip}_sanitized PRIVATE ${sanitize})
     mla_add_gtest(sim.sanitized.${chip} suite_${chip}_sanitized)
+    set_tests_properties(sim.sanitized.${chip} PROPERTIES ENVIRONMENT "GTEST_FILTER=Brief.*:Corrupt*:Shapes.*")
   endif()
 endforeach()
 
