@@ -76,11 +76,14 @@ class Build:
 
     def _assembly(self, target: str, name: str, source: str, flags: list[str]) -> Path:
         flags = [*_hip_flags(), f"--offload-arch={target}", "-S", f"-I{SIM}", *flags]
-        return self._directory / self._compile(f"{target}/{name}.s", ROOT / "test/audit" / source, flags)
+        # A device-only compilation writes no dependency file.
+        headers = sorted([*ROOT.glob("include/**/*.hpp"), *SIM.glob("probe/*.hpp")])
+        return self._directory / self._compile(f"{target}/{name}.s", ROOT / "test/audit" / source, flags, headers)
 
-    def _compile(self, output: str, source: Path, flags: list[str]) -> str:
+    def _compile(self, output: str, source: Path, flags: list[str], headers: Sequence[Path] = ()) -> str:
         quoted = shlex.join([*flags, f"-I{ROOT}/include"]).replace("$", "$$")
-        self._edges[output] = f"build {output}: compile {_escaped(source)}\n  flags = {quoted}\n"
+        inputs = " ".join([_escaped(source), "|", *map(_escaped, headers)])
+        self._edges[output] = f"build {output}: compile {inputs}\n  flags = {quoted}\n"
         return output
 
 
