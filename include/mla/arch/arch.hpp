@@ -4,6 +4,7 @@
 // device.hpp:
 //   compiled_target, wave_size        of this compiler pass; target::none in the host pass
 //   thread_index(), workgroup_index(), workgroup_count()
+//   workgroup_in_team_order(size)     workgroup_index(), permuted so that each `size` in a row share an L2
 //   sync_workgroup()                  a barrier that orders shared memory
 //   shared_memory<T>()                the launch's dynamic shared memory, aligned to 1024 bytes
 //   uniform(x)                        x, which the caller knows to be the same across the wave

@@ -23,6 +23,18 @@ MLA_DEVICE int lane_index() { return thread_index() % wave_size; }
 /// In a scalar register. The mask only tells the compiler its range.
 MLA_DEVICE int wave_index() { return uniform(thread_index() / wave_size) & 15; }
 
+/// Each of a chip's eight dies (XCDs) has its own L2, and workgroups are dealt to them in turn. So this deals
+/// whole teams to them in turn, as far as there are eight left. Only speed depends on it.
+MLA_DEVICE int workgroup_in_team_order(int team_size) {
+  constexpr int dies = 8;
+  const int index = workgroup_index();
+  if (team_size == 1) return index;
+  const int round = dies * team_size;
+  const int first = quotient(index, round) * round;
+  if (first + round > workgroup_count()) return index;
+  return first + (index % dies * team_size) + ((index - first) / dies);
+}
+
 MLA_DEVICE float shuffle_xor(float x, int mask) {
   return detail::bit_cast<float>(read_lane_at((lane_index() ^ mask) * 4, detail::bit_cast<std::uint32_t>(x)));
 }

@@ -26,6 +26,7 @@ MLA_DEVICE int thread_index() {
 }
 MLA_DEVICE int workgroup_index() { return static_cast<int>(blockIdx.x); }
 MLA_DEVICE int workgroup_count() { return static_cast<int>(gridDim.x); }
+MLA_DEVICE int workgroup_in_team_order(int /*team_size*/) { return workgroup_index(); }
 MLA_DEVICE void sync_workgroup() { __syncthreads(); }
 
 template <class T>
