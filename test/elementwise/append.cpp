@@ -277,7 +277,7 @@ TEST_F(Append, WritesOnlySlotsOfThePool) {
 }
 
 TEST_F(Append, TakesMoreTokensThanWorkgroups) {
-  if (machine().budget != backend::budget::large) GTEST_SKIP() << "needs the large budget";
+  if (machine().budget == backend::budget::small) GTEST_SKIP() << "too large for the small budget";
   job work = in_order(coarse_normal(2, std::int64_t{65540} * 288), 288);
   work.pages = 2;
   std::reverse(work.slots.begin(), work.slots.end());

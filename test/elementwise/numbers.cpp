@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <span>
 
 #include "support/values.hpp"
 
@@ -67,7 +68,10 @@ std::vector<float> values_and_ties(number type) {
 
 std::vector<float> coarse_normal(std::uint64_t key, std::int64_t count, float factor) {
   std::vector<float> values(static_cast<std::size_t>(count));
-  fill_normal(key, 32.0F, values);
+  constexpr std::size_t row = 512;  // fill_normal makes one row at a time
+  for (std::size_t i = 0; i < values.size(); i += row) {
+    fill_normal(mix(key, i), 32.0F, std::span(values).subspan(i, std::min(row, values.size() - i)));
+  }
   for (float& value : values) value = std::round(value) / 32 * factor;
   return values;
 }
