@@ -43,7 +43,7 @@ def built_units(build: Path) -> Iterator[Unit]:
         words = shlex.split(entry["command"])
         flags = [word for word in words[1 : words.index("-o")] if not word.startswith(("-W", "-O", "-fsanitize"))]
         kind = "hip" if file.suffix == ".hip" else "simulator" if "-DMLA_SIMULATOR" in flags else "host"
-        yield Unit(str(source.relative_to(ROOT)), file, flags, kind)
+        yield Unit(os.path.relpath(source, ROOT), file, flags, kind)
 
 
 def tvm_ffi_headers() -> Path:
