@@ -41,5 +41,8 @@ CONFIGS = {
         Config("fp8-256+32", f"{_FP8} static constexpr int latent = 256, rope = 32;"),
         Config("fp8-32-rows", _FP8, rows=32),
         Config("bf16-64-rows", "", rows=64),
+        Config("fp8-64-rows", _FP8, rows=64),
+        Config("fp8-fast-64-rows", _FAST, rows=64),
+        Config("ds_v32-sparse-64-rows", "using cache = ds_v32; using paging = top_k;", rows=64),
     )
 }

@@ -20,8 +20,9 @@ inline constexpr status not_compiled_for_device{
 inline status to_status(hipError_t error, const char* call) {
   if (error == hipSuccess) return {};
   static_cast<void>(hipGetLastError());  // reported here, so the caller's next check must not find it
-  if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction)
+  if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction) {
     return not_compiled_for_device;
+  }
   if (error == hipErrorNoDevice || error == hipErrorInvalidDevice || error == hipErrorInsufficientDriver) {
     return {status_code::unsupported_device, "device", "no AMD GPU was found"};
   }

@@ -43,6 +43,8 @@ class direct_loader {
     for (int s = 0; s < Layout::stages; ++s) copy_tile(s, first_entries_[s]);
   }
 
+  MLA_DEVICE void wait_for_first() const { wait(); }
+
   [[nodiscard]] MLA_DEVICE const tile_type& current() const { return shared_.tiles[stage_]; }
 
   MLA_DEVICE void advance(int /*phase*/) {

@@ -83,8 +83,9 @@ class key_stream {
     const int block = index / runs;
     const int run = index % runs;
     if (block >= Layout::share_blocks) return;
-    if (Layout::has_rope && run == 0)
+    if (Layout::has_rope && run == 0) {
       rope_[block] = rope_reader::read(tile_, token_, block * block_tokens, 0);
+    }
     latent_[block][run] = latent_reader::read(tile_, token_, block * block_tokens, run);
   }
 

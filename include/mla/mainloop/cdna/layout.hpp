@@ -82,8 +82,9 @@ struct layout : Ops {
 
   /// Scoring: a wave has one share of the row groups and one of the blocks. Waves beyond that sit it out. Two
   /// groups to a wave halve the reading and widening of keys, if q has the registers and the tile the blocks.
-  static constexpr int share_groups =
-      row_groups > 1 && row_groups* blocks >= 2 * Waves&& Waves == 4 && Ops::query_registers <= 72 ? 2 : 1;
+  static constexpr int share_groups = Waves == 4 && Ops::query_registers <= 72
+                                          ? clamp((row_groups * blocks) / Waves, 1, min(row_groups, 2))
+                                          : 1;
   static constexpr int row_shares = row_groups / share_groups;
   static constexpr int token_shares = min(Waves / row_shares, blocks);
   static constexpr int share_blocks = blocks / token_shares;

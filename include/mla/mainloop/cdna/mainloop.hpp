@@ -4,7 +4,7 @@
 // products are transposed, so that the query rows lie on the second operand and 16 heads fill an instruction.
 // Every wave has a part in both, and the probabilities cross between the waves through LDS:
 //
-//   scorer         logits[tokens, rows] = tile q^T         a wave has 16 rows and some of the tokens
+//   scorer         logits[tokens, rows] = tile q^T         a wave has some of the rows and tokens
 //   output_strip   out^T[columns, rows] += tile^T weights  a wave has some of the columns
 #pragma once
 
@@ -23,7 +23,8 @@ namespace cdna {
 template <target Target>
 concept supported = Target == target::gfx942 || Target == target::gfx950;
 
-/// One pass over the tokens of a piece that is not empty.
+/// One pass over the tokens of a piece that is not empty. The table and q are read side by side, and q is
+/// converted while the first rows are on their way.
 template <class Layout>
 class pipeline {
   using loader = std::conditional_t<Layout::direct, direct_loader<Layout>, staged_loader<Layout>>;
@@ -40,7 +41,8 @@ class pipeline {
 
   MLA_DEVICE void run() {
     loader_.start();
-    loader_.wait();
+    scorer_.prepare();
+    loader_.wait_for_first();
     arch::sync_workgroup();
     // The inner steps have no exit: with one, the compiler loses count of the loads and waits for them all.
     while (end_ - first_ > (loader::phases - 1) * Layout::tokens)
@@ -105,7 +107,15 @@ struct mainloop<Config, Target, Rows> {
   static constexpr tile shape = layout::shape;
   static constexpr int threads = layout::threads;
   static constexpr int workgroups_per_cu = 1;
-  static constexpr loop_costs costs{.granule_log2 = 5, .piece = 128, .cut = 128, .least_share = 128};
+
+  /// Estimates, not measurements. A token takes as long as its bytes do to arrive, or in a wide tile as its
+  /// products do. A piece costs three round trips to memory, about as long as a CU needs to read 72 KiB, and
+  /// a partial is written once and read once.
+  static constexpr int token_bytes = max(layout::row::bytes, Rows* Config::latent / 32);
+  static constexpr loop_costs costs{.granule_log2 = 5,
+                                    .piece = 72 * 1024 / token_bytes,
+                                    .cut = 2 * Rows * Config::latent * int{sizeof(float)} / token_bytes,
+                                    .least_share = max(72 * 1024 / token_bytes, shape.tokens)};
 
   struct state {
     storage& shared;
@@ -120,8 +130,9 @@ struct mainloop<Config, Target, Rows> {
 
   MLA_DEVICE static void attend(state& mine, const decode_args<Config>& args, const piece& piece) {
     mine.output = {};
-    if (arch::uniform(piece.end - piece.begin) > 0)
+    if (arch::uniform(piece.end - piece.begin) > 0) {
       cdna::pipeline<layout>(mine.shared, args, piece, mine.output).run();
+    }
   }
 
   template <class Visit>

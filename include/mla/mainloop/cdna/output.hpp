@@ -28,8 +28,9 @@ class output_strip {
   [[nodiscard]] MLA_DEVICE static row_maxima read_maxima(const storage& shared) {
     row_maxima maxima;
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group)
+    for (int group = 0; group < Layout::row_groups; ++group) {
       maxima[group] = arch::lds_load<float>(&shared.maxima[row(group)]);
+    }
     return maxima;
   }
 
@@ -56,9 +57,10 @@ class output_strip {
       MLA_UNROLL
       for (int group = 0; group < Layout::row_groups; ++group) {
         MLA_UNROLL
-        for (int i = 0; i < depth; ++i)
+        for (int i = 0; i < depth; ++i) {
           weights[group][i] =
               arch::lds_load<fragment<weight>>(&all_weights[group][first + i][arch::lane_index()]);
+        }
       }
       MLA_UNROLL
       for (int p = 0; p < products; ++p) {
@@ -66,8 +68,9 @@ class output_strip {
         MLA_UNROLL
         for (int i = 0; i < depth; ++i) columns[i] = strip.operand(p, first + i);
         MLA_UNROLL
-        for (int group = 0; group < Layout::row_groups; ++group)
+        for (int group = 0; group < Layout::row_groups; ++group) {
           sums_[group][p] = arch::multiply<weight>(columns, weights[group], sums_[group][p]);
+        }
       }
     }
   }

@@ -35,7 +35,16 @@ class query_plane {
     return largest;
   }
 
-  /// Waits for the loads and makes the operands. Those that are converted are multiplied by `factor`.
+  MLA_DEVICE void wait() {
+    for_each_fragment([&](int run, int i) {
+      MLA_UNROLL
+      for (std::uint32_t& word : stored_[run][i].values) {
+        converted ? arch::settle(word) : arch::settle_for_matrix(word);
+      }
+    });
+  }
+
+  /// Makes the operands. Those that are converted are multiplied by `factor`.
   MLA_DEVICE void prepare([[maybe_unused]] float factor) {
     for_each_fragment([&](int run, int i) {
       if constexpr (converted) {
@@ -47,19 +56,15 @@ class query_plane {
       } else {
         terms_[0][run][i] = stored_[run][i];
       }
-      MLA_UNROLL
-      for (int term = 0; term < Plane::query_terms; ++term) {
-        MLA_UNROLL
-        for (std::uint32_t& word : terms_[term][run][i].values) arch::settle_for_matrix(word);
-      }
     });
   }
 
   /// `sum` plus the dot products over one run of columns.
   [[nodiscard]] MLA_DEVICE accumulator dot(const typename Plane::run& keys, int run, accumulator sum) const {
     MLA_UNROLL
-    for (int term = 0; term < Plane::query_terms; ++term)
+    for (int term = 0; term < Plane::query_terms; ++term) {
       sum = arch::multiply<key>(keys, terms_[term][run], sum);
+    }
     return sum;
   }
 
@@ -76,11 +81,13 @@ class query_plane {
   /// Rounds `rest`, and leaves in it what the rounding lost.
   MLA_DEVICE static fragment<key> take_term(vec<float, 8>& rest) {
     const auto halves = detail::bit_cast<vec<vec<float, 4>, 2>>(rest);
-    const auto term = detail::bit_cast<fragment<key>>(
+    auto term = detail::bit_cast<fragment<key>>(
         vec<words<sizeof(key)>, 2>{round_to<key>(halves[0]), round_to<key>(halves[1])});
     const vec<float, 8> taken = to_floats<key>(term);
     MLA_UNROLL
     for (int v = 0; v < 8; ++v) rest[v] -= taken[v];
+    MLA_UNROLL
+    for (std::uint32_t& word : term.values) arch::settle_for_matrix(word);
     return term;
   }
 
@@ -101,7 +108,12 @@ class query_operand {
     if constexpr (Layout::has_rope) rope.load(args.q.rope.row(place.token, place.head));
   }
 
-  /// Waits for the loads and makes the operands.
+  MLA_DEVICE void wait() {
+    latent.wait();
+    if constexpr (Layout::has_rope) rope.wait();
+  }
+
+  /// Makes the operands.
   MLA_DEVICE void prepare() {
     int exponent = 0;
     if constexpr (latent_plane::all_fp8 && query_plane<latent_plane>::converted) exponent = fp8_exponent();

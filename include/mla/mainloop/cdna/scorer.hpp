@@ -27,14 +27,22 @@ class scorer {
     per_token scales[blocks][Layout::weight_copies];  // only with Layout::scales_sums
   };
 
-  /// A barrier must pass before score().
+  /// Returns when q has arrived.
   MLA_DEVICE scorer(storage& shared, const decode_args<config>& args, const piece& piece)
       : shared_(shared), to_logit_(args, power_of_two(-Layout::latent::exponent)) {
     MLA_UNROLL
-    for (int g = 0; g < groups; ++g) query_[g].load(args, piece, row(g));
-    MLA_UNROLL
     for (int g = 0; g < groups; ++g) {
       visible_[g] = visible_tokens(args, piece, row(g));
+      query_[g].load(args, piece, row(g));
+    }
+    MLA_UNROLL
+    for (int g = 0; g < groups; ++g) query_[g].wait();
+  }
+
+  /// A barrier must pass before score().
+  MLA_DEVICE void prepare() {
+    MLA_UNROLL
+    for (int g = 0; g < groups; ++g) {
       query_[g].prepare();
       if (token_share() == 0) arch::lds_store(&shared_.maxima[row(g)], softmax_[g].max);
     }
@@ -55,8 +63,9 @@ class scorer {
       MLA_UNROLL
       for (int g = 0; g < groups; ++g) {
         MLA_UNROLL
-        for (int t = 0; t < 4; ++t)
+        for (int t = 0; t < 4; ++t) {
           result.logits[b][g][t] = to_logit_(dots[g][t] * query_[g].unit, masks[b][t]);
+        }
       }
     }
     return result;
@@ -127,8 +136,9 @@ class scorer {
       MLA_UNROLL
       for (int g = 0; g < groups; ++g) {
         MLA_UNROLL
-        for (int t = 0; t < 4; ++t)
+        for (int t = 0; t < 4; ++t) {
           scored.logits[b][g][t] += t < visible_[g] - first - token(b) ? 0.0F : -infinity;
+        }
       }
     }
   }

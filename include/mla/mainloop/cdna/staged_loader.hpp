@@ -16,7 +16,7 @@ template <class Layout, class Plane>
 class staged_plane {
   static constexpr int lanes = Layout::row_lanes;
   static constexpr int width = clamp(Plane::stored_bytes / lanes, 4, 16);  // bytes in a load
-  static constexpr int loads = ceil_div(Plane::stored_bytes, lanes* width);
+  static constexpr int loads = ceil_div(Plane::stored_bytes / width, lanes);
   static constexpr int growth = Plane::held_bytes / Plane::stored_bytes;
 
  public:
@@ -42,9 +42,9 @@ class staged_plane {
       const words<width * growth / 4> held = convert(i);
       MLA_UNROLL
       for (int byte = 0; byte < width * growth; byte += chunk) {
+        const int in_row = (Plane::first_slab * slab_bytes) + (i * lanes * width * growth) + byte;
         const int offset = tile.offset({loaded_token<Layout>(0), first_byte() * growth},
-                                       {pass * Layout::pass_tokens, (Plane::first_slab * slab_bytes) +
-                                                                        (i * lanes * width * growth) + byte});
+                                       {pass * Layout::pass_tokens, in_row});
         arch::lds_store(tile.bytes + offset, arch::slice<chunk / 4>(held, byte / 4));
       }
     }
@@ -95,17 +95,20 @@ class staged_loader {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) {
       MLA_UNROLL
-      for (int pass = 0; pass < Layout::passes; ++pass)
+      for (int pass = 0; pass < Layout::passes; ++pass) {
         load_entry(stages_[s][pass], next_ + (s * Layout::tokens), pass);
+      }
     }
   }
 
-  /// Fills the pipeline. The first tile is current after wait() and a barrier.
+  /// Starts to load a tile into every stage.
   MLA_DEVICE void start() {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) load(stages_[s]);
-    advance(phases - 1);
   }
+
+  /// The first tile is current after this and a barrier.
+  MLA_DEVICE void wait_for_first() { advance(phases - 1); }
 
   [[nodiscard]] MLA_DEVICE const tile_type& current() const { return tile_; }
 
@@ -139,8 +142,7 @@ class staged_loader {
     for (int pass = 0; pass < Layout::passes; ++pass) {
       staged_row& row = rows[pass];
       row_source source = rows_.source(row.entry, next_ + loaded_token<Layout>(pass));
-      // The old entry must be done with, or the new one gets another register, and the move back waits for
-      // it.
+      // Unless the old entry is done with, the new one gets another register, and moving it back is a wait.
       arch::settle(source.mask);
       arch::settle(source.latent);
       if constexpr (Layout::has_rope) arch::settle(source.rope);
@@ -167,8 +169,9 @@ class staged_loader {
       const int token = loaded_token<Layout>(pass);
       row.latent.store(tile_, pass);
       if constexpr (Layout::has_rope) row.rope.store(tile_, pass);
-      if constexpr (Layout::scales_sums)
+      if constexpr (Layout::scales_sums) {
         arch::lds_store(&tile_.scales[token][lane_in_row<Layout>() % 4], row.scale);
+      }
       arch::lds_store(&tile_.masks[token], row.mask);
     }
   }
