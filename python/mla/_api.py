@@ -97,12 +97,13 @@ def decode(
     first, q_rope = _query_parts(q)
     paging, tables = _tables(cache, pages)
     tokens, heads, _ = first.shape
+    latent = cache.latent
     if out is None:
-        out = _new_output(first, cache)
+        out = _ops.empty(first, (tokens, heads, latent), (heads * latent, latent, 1), _output_type(first, cache))
     else:
         expect_tensor("out", out)
     if lse is None and return_lse:
-        lse = first.new_empty(tokens, heads, dtype=torch.float32)
+        lse = _ops.empty(first, (tokens, heads), (heads, 1), torch.float32)
     if num_splits is not None and not 1 <= num_splits <= 1024:
         raise ValueError(f"num_splits: expected None or 1 to 1024, got {num_splits}")
     if logit_cap is not None and not 0 <= logit_cap < math.inf:
@@ -112,7 +113,7 @@ def decode(
     _ops.decode(
         first, q_rope, as_scale("q_scale", q_scale, first), *cache._tensors, *tables, qo_indptr, out, lse, sinks,
         shard_lengths, rank, ranks, sm_scale, logit_cap or 0.0, causal, num_splits or 0, batch_invariant,
-        _is_base_two(lse_base), False, cache.format, cache.latent, cache.rope, paging, precision, tile,
+        _is_base_two(lse_base), False, cache.format, latent, cache.rope, paging, precision, tile,
     )
     # fmt: on
     return (out, lse) if return_lse and lse is not None else out
@@ -134,9 +135,10 @@ def validate(
     first, q_rope = _query_parts(q)
     paging, tables = _tables(cache, pages)
     rank, ranks, shard_lengths = (0, 1, None) if shard is None else shard
+    out = first.new_empty((*first.shape[:2], cache.latent), dtype=_output_type(first, cache))  # checked, not written
     # fmt: off
     _ops.decode(
-        first, q_rope, None, *cache._tensors, *tables, qo_indptr, _new_output(first, cache), None, None,
+        first, q_rope, None, *cache._tensors, *tables, qo_indptr, out, None, None,
         shard_lengths, rank, ranks, 1.0, 0.0, causal, 1, False,
         False, True, cache.format, cache.latent, cache.rope, paging, "accurate", None,
     )
@@ -172,10 +174,10 @@ def merge(outs: Tensor, lses: Tensor, lse_base: LseBase = "e", *, out: Tensor | 
         lse_base: "e" or "2", of `lses` and of the result.
         out: where to write the output. It must not overlap `outs`.
     """
-    shape = expect_tensor("outs", outs, "parts", "tokens", "heads", "width").shape
+    _, tokens, heads, width = expect_tensor("outs", outs, "parts", "tokens", "heads", "width").shape
     if out is None:
-        out = outs.new_empty(shape[1:])
-    lse = outs.new_empty(shape[1:3], dtype=torch.float32)
+        out = _ops.empty(outs, (tokens, heads, width), (heads * width, width, 1), outs.dtype)
+    lse = _ops.empty(outs, (tokens, heads), (heads, 1), torch.float32)
     _ops.merge(outs, lses, out, lse, _is_base_two(lse_base))
     return out, lse
 
@@ -228,13 +230,10 @@ def _tables(cache: Cache, pages: Pages) -> tuple[str, tuple[Tensor, Tensor | Non
     raise TypeError(f"pages: expected an mla.PageList, mla.BlockTable or mla.TopK, got {type(pages).__name__}")
 
 
-def _new_output(q: Tensor, cache: Cache) -> Tensor:
-    """Of q's type; for an fp8 q, fp16 over an fp16 cache and otherwise bf16."""
-    tokens, heads, _ = q.shape
+def _output_type(q: Tensor, cache: Cache) -> torch.dtype:
     if q.dtype in HALF:
-        return q.new_empty(tokens, heads, cache.latent)
-    dtype = torch.float16 if cache.format == "fp16" else torch.bfloat16
-    return q.new_empty(tokens, heads, cache.latent, dtype=dtype)
+        return q.dtype
+    return torch.float16 if cache.format == "fp16" else torch.bfloat16
 
 
 def _is_base_two(lse_base: LseBase) -> bool:

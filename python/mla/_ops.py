@@ -18,6 +18,16 @@ _Function = TypeVar("_Function", bound=Callable[..., None])
 _library = torch.library.Library("mla", "DEF")
 _is_compiling = torch.compiler.is_compiling
 _threads = torch.get_num_threads
+# What torch.compile's own code allocates with, on the current GPU. It skips the argument parser and the dispatcher.
+_quick_empty: Callable[..., Tensor] | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def empty(like: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """like.new_empty_strided, in a third of the host time where that can be had."""
+    eager = not _is_compiling() and type(like) is Tensor
+    if eager and _quick_empty and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _quick_empty(sizes, strides, dtype)
+    return like.new_empty_strided(sizes, strides, dtype=dtype)
 
 
 def _operator(*mutated: str) -> Callable[[_Function], _Function]:
