@@ -62,6 +62,12 @@ MLA_DEVICE void* lds_base() {
 /// Orders LDS reads and writes. Loads from global memory, to registers or to LDS, stay in flight.
 MLA_DEVICE void sync_workgroup() { __syncthreads(); }
 
+/// Orders the LDS reads and writes of one wave's lanes.
+MLA_DEVICE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+}
+
 /// No instruction: the compiler's scheduler moves nothing across this point.
 MLA_DEVICE void hold_order() { __builtin_amdgcn_sched_barrier(0); }
 

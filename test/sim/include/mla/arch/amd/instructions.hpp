@@ -61,6 +61,7 @@ inline void* lds_base() { return sim::lds_base(); }
 // ---- Order
 
 inline void sync_workgroup(sim::site where = sim::site::current()) { sim::barrier(where); }
+inline void sync_wave() { sim::converge("sync_wave"); }
 inline void hold_order() {}
 template <class T>
 void settle(T& /*value*/) {}
