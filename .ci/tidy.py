@@ -81,6 +81,7 @@ def choose_units(build: Path) -> list[Unit]:
         extra("test/sim/probe/instance.cpp", [*simulator, *probe]),
         extra("test/sim/probe/main.cpp", simulator),
         extra("test/packaging/consumer/main.cpp", HOST),
+        extra("test/compile/impossible.cpp", HOST),
     ]
     for unit in built:
         if all(unit.name != other.name for other in units):

@@ -128,6 +128,11 @@ TEST_P(Invariance, ARequestHasTheSameBitsInAnyBatch) {
         crowded.lengths = random_lengths(neighbours + 1, 0, sized(70, 70, neighbours < 10 ? length : 200));
         crowded.queries = random_lengths(neighbours + 1, 0, neighbours < 10 ? 7 : 1);
         crowded.ids = range(0, neighbours + 1);
+        if (neighbours == 9 && splits == automatic) {
+          // So much work that a balanced schedule would cut the request elsewhere, even on the CPU.
+          crowded.lengths.back() = length;
+          crowded.queries.back() = 800 / first.args.heads;
+        }
         crowded.lengths[place] = length;
         crowded.queries[place] = queries;
         crowded.ids[place] = 1000;

@@ -33,8 +33,8 @@ struct cache_view {
 
   template <access Read>
     requires(Read == access::read)
-  MLA_HOST_DEVICE constexpr operator cache_view<Format, Read>()
-      const {  // NOLINT(*-explicit-*): as T* to const T*
+  // NOLINTNEXTLINE(*-explicit-*): as T* to const T*
+  MLA_HOST_DEVICE constexpr operator cache_view<Format, Read>() const {
     return {latent, rope, block_scales, pages, page_size, scale};
   }
 };
