@@ -72,7 +72,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--replays", type=int, default=15)
     for field in Tile._fields:
-        parser.add_argument(f"--{field}", type=numbers, metavar="A,B", help=f"the tile's {field} to try; 0 is automatic")
+        parser.add_argument(
+            f"--{field}", type=numbers, metavar="A,B", help=f"the tile's {field} to try; 0 is automatic"
+        )
     parser.add_argument("--target", choices=[*SWEEPS, "cpu"], required=True, help="default: the GPU that is here")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--jobs", type=int, required=True, help="parallel compilations")
@@ -156,7 +158,9 @@ def tune(options: argparse.Namespace) -> int:
     directory = options.build / f"tune-{options.target}"
     definitions = [f"-DMLA_BENCH_CONFIGS={options.config}", f"-DMLA_TUNE_TARGET={target}"]
     definitions.append("-DMLA_TUNE_TILES=" + ";".join(tile.key for tile in tiles))
-    if subprocess.run([str(SCRIPT), "--configure", options.target, str(directory), *definitions], check=False).returncode:
+    if subprocess.run(
+        [str(SCRIPT), "--configure", options.target, str(directory), *definitions], check=False
+    ).returncode:
         raise TuneError("CMake could not configure the build")
 
     # The default goes first and alone, so that a mistake in the shapes shows before the long build.
