@@ -38,8 +38,8 @@ namespace {
 MLA_KERNEL(decode_block::threads, decode_block::workgroups_per_cu) void fused_decode(
     const mla::decode_args<config> args, const mla::decode_plan plan, const epilogue finish) {
   decode_block workgroup(args, plan);
-  const mla::block::share share = workgroup.schedule();
-  workgroup.for_each_piece(share, [&](auto& state, const mla::block::piece& piece) {
+  workgroup.schedule();
+  workgroup.for_each_piece([&](auto& state, const mla::block::piece& piece) {
     workgroup.attend(state, piece);
     if (piece.parts == 1) {
       workgroup.for_each_result(state, piece,

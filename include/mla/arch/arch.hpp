@@ -12,9 +12,11 @@
 //   exp2(x), log2(x), reciprocal(x), fmax(a, b)      fmax passes over a NaN
 //   pack<T>(low, high)                two floats rounded to nearest even bf16 or fp16, in one word
 //   prefetch(pointer, bytes), prefetch_line(pointer)      hints to bring memory into L2
+//   touch(word)                       a hint to bring it into L1
 //   overlaps_launches                 whether a kernel can start before the one before it ends. If so:
 //   wait_for_previous_kernel()        all that the kernel before wrote is visible after this
 //   allow_next_kernel()               the next kernel may start
+//   sync_wave()                       orders the shared-memory accesses of one wave
 //
 // scan.hpp:
 //   workgroup_scan<T, Threads>        `storage`, and exclusive(storage, value, identity, op, total)

@@ -4,6 +4,8 @@
 // shared memory of the `decode_plan` that `make_plan` gives.
 #pragma once
 
+#include <type_traits>
+
 #include "mla/arch/arch.hpp"
 #include "mla/block/early_start.hpp"
 #include "mla/block/merge.hpp"
@@ -18,7 +20,8 @@ namespace detail {
 template <class Loop>
 struct decode_storage {
   typename Loop::storage loop;
-  schedule_storage<max(Loop::threads, arch::wave_size)> schedule;
+  static constexpr int threads = max(Loop::threads, arch::wave_size);
+  std::conditional_t<arch::overlaps_launches, early_storage<threads>, schedule_storage<threads>> schedule;
 };
 
 template <int Threads>
@@ -49,9 +52,6 @@ struct reduce_storage {
 }  // namespace detail
 
 namespace block {
-
-/// Opaque: the work of one workgroup.
-using share = detail::share;
 
 /// Some query rows of one request against a range of its cache. Of its fields, `parts` is public: if it is 1,
 /// the piece sees all of its request's tokens and its result is final.
@@ -111,14 +111,12 @@ class decode {
 
   /// Finds this workgroup's share of the batch. Call it once, before anything reads what an earlier kernel
   /// wrote: it is also where a kernel that was allowed to start early waits for the one before it.
-  MLA_DEVICE share schedule() {
-    if constexpr (!compiled) {
-      return {};
-    } else if constexpr (detail::arch::overlaps_launches) {
+  MLA_DEVICE void schedule() {
+    if constexpr (compiled && detail::arch::overlaps_launches) {
       loop::prepare(shared_.loop);
-      return detail::find_share_early(shared_.schedule, args_, plan_);
-    } else {
-      return detail::find_share(shared_.schedule, args_, plan_);
+      detail::find_share_early(shared_.schedule, args_, plan_);
+    } else if constexpr (compiled) {
+      share_ = detail::find_share(shared_.schedule, args_, plan_);
     }
   }
 
@@ -129,9 +127,14 @@ class decode {
   /// differ between waves that have different jobs. Those run at their own pace, so `body` must be generic
   /// and must hold no workgroup barrier.
   template <class Body>
-  MLA_DEVICE void for_each_piece(const share& mine, Body body) {
-    detail::piece_cursor cursor(args_, plan_, mine);
-    loop::run(shared_.loop, cursor, body);
+  MLA_DEVICE void for_each_piece(Body body) {
+    if constexpr (detail::arch::overlaps_launches) {
+      detail::stored_cursor<Config> cursor{args_, plan_, shared_.schedule.first, shared_.schedule.rest};
+      loop::run(shared_.loop, cursor, body);
+    } else {
+      detail::piece_cursor cursor(args_, plan_, share_);
+      loop::run(shared_.loop, cursor, body);
+    }
   }
 
   /// Attends to the piece's tokens. Follow it with exactly one of the three functions below.
@@ -169,6 +172,7 @@ class decode {
   const decode_args<Config>& args_;
   const detail::schedule_plan& plan_;
   detail::decode_storage<loop>& shared_;
+  detail::share share_;  // unless it is in shared memory
 };
 
 /// The second half of a call, in a later kernel with the same arguments and plan. Launch plan.workgroups
@@ -191,7 +195,7 @@ class reduce {
     detail::arch::allow_next_kernel();
     auto& shared = detail::arch::shared_memory<detail::reduce_storage<threads>>();
 
-    const share found = detail::find_share(shared.schedule, args_, plan_);
+    const detail::share found = detail::find_share(shared.schedule, args_, plan_);
     if (detail::arch::thread_index() == 0) shared.rest = found;
     const detail::partial_buffer<Config> partials(args_, plan_);
     // The pieces are listed first, so that nothing but merging is left for when the decode kernel ends.

@@ -17,7 +17,7 @@ struct finished_row {
 template <class Config>
 MLA_DEVICE finished_row finish_row(const decode_args<Config>& args, const request& request, int head,
                                    float lse) {
-  if (request.tokens.corrupt) return {not_a_number, not_a_number};
+  if (request.tokens.corrupt != 0) return {not_a_number, not_a_number};
   finished_row result{1.0F, args.lse_base == lse_base::e ? lse * ln_2 : lse};
   if (args.sinks != nullptr && lse != -infinity) {
     result.factor = arch::reciprocal(1.0F + arch::exp2((args.sinks[head] * log2_e) - lse));

@@ -64,7 +64,7 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
     if (plan.aligned_parts > 1 && plan.aligned_parts * output_rows > plan.partial_rows)
       plan.aligned_parts = 0;
   } else {
-    plan.partial_rows = plan.max_parts == 1 ? 0 : plan.max_parts * output_rows;
+    plan.partial_rows = plan.max_parts == 1 ? 0 : max(plan.max_parts, args.splits) * output_rows;
     plan.aligned_parts = plan.max_parts <= plan.teams / batch ? plan.max_parts : 0;
   }
   return plan;

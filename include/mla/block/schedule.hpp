@@ -25,14 +25,15 @@ enum class share_layout { stream, parts, aligned };
 
 /// One workgroup's stretch of the line.
 struct share {
+  std::int64_t size = 0;      // it is [team * size, (team + 1) * size)
+  std::int64_t position = 0;  // where `request` starts
   share_layout layout = share_layout::aligned;
   int team = 0;
   int member = 0;
-  std::int64_t size = 0;      // it is [team * size, (team + 1) * size)
-  int request = max_int;      // the first request in it that is still to be looked at
-  std::int64_t position = 0;  // where that request starts
-  int cell = 0;               // the first of its cells that is still to be looked at
-  piece ready{};              // if it has rows, a piece that comes before all those
+  int request = max_int;  // the first request in it that is still to be looked at
+  int cell = 0;           // the first of that request's cells that is
+  int spare = 0;          // as in `piece`
+  piece ready{};          // if it has rows, a piece that comes before all those
 
   [[nodiscard]] MLA_DEVICE std::int64_t begin() const { return team * size; }
   [[nodiscard]] MLA_DEVICE std::int64_t end() const { return begin() + size; }
@@ -59,11 +60,9 @@ MLA_DEVICE int own_parts(const schedule_plan& plan, int length, int granules) {
   return max(min(wanted, granules), 1);
 }
 
-template <class Config>
-MLA_DEVICE request_cells lay_out(const decode_args<Config>& args, const schedule_plan& plan,
-                                 share_layout layout, const request& request) {
+MLA_DEVICE request_cells lay_out(const schedule_plan& plan, share_layout layout, const request& request) {
   request_cells cells{
-      .rows = request.queries * heads_of(args),
+      .rows = request.rows,
       .granules = (request.tokens.length + (1 << plan.granule_log2) - 1) >> plan.granule_log2};
   const int team_rows = plan.team_size * plan.tile_rows;
   cells.passes = cells.rows <= team_rows ? min(cells.rows, 1) : ceil_div(cells.rows, team_rows);
@@ -114,7 +113,6 @@ struct schedule_storage {
   typename arch::workgroup_scan<workload, Threads>::storage scan;
   std::int64_t position;
   int request;
-  bool guess_is_wrong;  // see early_start.hpp
 };
 
 MLA_DEVICE share_layout scanned_layout(const schedule_plan& plan) {
@@ -124,7 +122,7 @@ MLA_DEVICE share_layout scanned_layout(const schedule_plan& plan) {
 template <class Config>
 MLA_DEVICE workload measure(const decode_args<Config>& args, const schedule_plan& plan, int index,
                             const request_words& words) {
-  const request_cells cells = lay_out(args, plan, scanned_layout(plan), describe_request(args, index, words));
+  const request_cells cells = lay_out(plan, scanned_layout(plan), describe_request(args, index, words));
   return {cells.length(), cells.passes > 1 ? max_int : cells.granules};
 }
 
@@ -231,7 +229,7 @@ class piece_cursor {
   MLA_DEVICE void step(const request_words& words) {
     piece& result = share_.ready;
     result.request = describe_request(args_, share_.request, words);
-    const request_cells cells = lay_out(args_, plan_, share_.layout, result.request);
+    const request_cells cells = lay_out(plan_, share_.layout, result.request);
     const int cell = max(share_.cell, first_cell(cells));
     const std::int64_t start = share_.position + (std::int64_t{cell} * cells.cell_length);
     if (cell >= cells.count() || start >= share_.end() || !take(cells, cell, start, result)) result.rows = 0;

@@ -26,7 +26,7 @@ class attention {
   attention(const decode_args<Config>& args, const piece& piece) : args_(args) {
     load_queries(piece);
     max_.fill(lowest_logit);
-    corrupt_ = piece.request.tokens.corrupt;
+    corrupt_ = piece.request.tokens.corrupt != 0;
     for (int token = piece.begin; token < piece.end && !corrupt_;) {
       token = load_tokens(piece, token);
       score();

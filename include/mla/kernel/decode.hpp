@@ -9,9 +9,9 @@ template <class Config, int Rows>
 MLA_KERNEL((block::decode<Config, Rows>::threads), (block::decode<Config, Rows>::workgroups_per_cu)) void
 decode_kernel(const decode_args<Config> args, const decode_plan plan) {
   block::decode<Config, Rows> workgroup(args, plan);
-  const block::share share = workgroup.schedule();
+  workgroup.schedule();
   workgroup.store_padding();
-  workgroup.for_each_piece(share, [&](auto& state, const block::piece& piece) {
+  workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
     workgroup.attend(state, piece);
     if (piece.parts == 1) {
       workgroup.store_result(state, piece);

@@ -11,7 +11,8 @@
 //   run(storage, pieces, body)
 //                           calls body(state, piece) in each thread for each piece that `bool
 //                           pieces.next(piece&)` yields. Waves with different jobs may be given different
-//                           types of state, and run at their own pace.
+//                           types of state, and run at their own pace. Where launches overlap, `pieces` is a
+//                           stored_cursor (block/early_start.hpp).
 //   attend(state, args, piece)
 //                           starts afresh, and leaves the piece's attention in `state`
 //   for_each_output(state, args, piece, visit)

@@ -28,7 +28,7 @@ struct detail::paging<block_table> : whole_pages {
                                          int page_size) {
     const int length = words.values[0];
     if (length < 0 || length > max_length || length > std::int64_t{pages.width} * page_size) {
-      return {.corrupt = true};
+      return {.corrupt = 1};
     }
     return {.entries = pages.table + (request * pages.stride), .length = length};
   }

@@ -38,7 +38,7 @@ struct detail::paging<page_list> : whole_pages {
                        last <= page_size && length <= max_length;
     return {.entries = pages.indices + (sound ? begin : 0),
             .length = sound ? static_cast<int>(length) : 0,
-            .corrupt = !sound && begin != end};
+            .corrupt = !sound && begin != end ? 1 : 0};
   }
 };
 

@@ -30,8 +30,9 @@ struct table_words {
 /// One request's part of a table.
 struct token_list {
   const std::int32_t* entries = nullptr;
-  int length = 0;        // in tokens; 0 if corrupt
-  bool corrupt = false;  // its offsets or length break the table's bounds
+  int length = 0;  // in tokens; 0 if corrupt
+  int corrupt =
+      0;  // whether its offsets or length break the table's bounds; an int, so that there is no padding
 };
 
 struct entry_range {

@@ -20,6 +20,7 @@ struct piece {
   int first_partial = 0;
   int second_partial = 0;
   int partial_stride = 0;
+  int spare = 0;  // in place of padding, which nvcc would carry along in registers of its own
 
   /// The workspace row that holds the piece's first query row for part `index`.
   [[nodiscard]] MLA_HOST_DEVICE int partial_row(int index) const {

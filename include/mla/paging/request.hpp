@@ -15,6 +15,7 @@ struct request {
   int index = 0;
   int first_query = 0;  // its first token in q
   int queries = 0;
+  int rows = 0;  // queries x heads
   token_list tokens;
 };
 
@@ -54,6 +55,7 @@ MLA_HOST_DEVICE request describe_request(const decode_args<Config>& args, int in
     result.first_query = detail::clamp(words.query_begin, 0, args.tokens);
     result.queries = detail::clamp(words.query_end, result.first_query, args.tokens) - result.first_query;
   }
+  result.rows = result.queries * heads_of(args);
   return result;
 }
 
@@ -83,8 +85,14 @@ MLA_HOST_DEVICE int visible_tokens(const decode_args<Config>& args, const reques
 
 /// The table entry that leads to a token below the request's length.
 template <class Config>
+MLA_HOST_DEVICE const std::int32_t* entry_address(const decode_args<Config>& args, const request& request,
+                                                  int token) {
+  return request.tokens.entries + paging_of<Config>::entry_of(token, page_size_of(args));
+}
+
+template <class Config>
 MLA_HOST_DEVICE std::int32_t read_entry(const decode_args<Config>& args, const request& request, int token) {
-  return request.tokens.entries[paging_of<Config>::entry_of(token, page_size_of(args))];
+  return *entry_address(args, request, token);
 }
 
 template <class Config>

@@ -85,7 +85,8 @@ bool try_schedule(call_shape shape) {
   std::printf("row_bytes %d\nlatent %d\nthreads %d\nlds_bytes %d\nworkgroups_per_cu %d\n", layout::bytes,
               config::latent, plan.threads, plan.shared_bytes, loop::workgroups_per_cu);
   run({plan.workgroups, plan.threads, static_cast<std::size_t>(plan.shared_bytes)}, [&] {
-    const block::share share = block::decode<config>(args, plan).schedule();
+    auto& shared = detail::arch::shared_memory<detail::decode_storage<loop>>();
+    const detail::share share = detail::find_share(shared.schedule, args, plan.schedule);
     if (here().thread != 0) return;
     detail::piece_cursor cursor(args, plan.schedule, share);
     for (detail::piece piece; cursor.next(piece);) {

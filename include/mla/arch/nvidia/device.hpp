@@ -28,6 +28,7 @@ MLA_DEVICE int workgroup_index() { return static_cast<int>(blockIdx.x); }
 MLA_DEVICE int workgroup_count() { return static_cast<int>(gridDim.x); }
 MLA_DEVICE int workgroup_in_team_order(int /*team_size*/) { return workgroup_index(); }
 MLA_DEVICE void sync_workgroup() { __syncthreads(); }
+MLA_DEVICE void sync_wave() { __syncwarp(); }
 
 template <class T>
 MLA_DEVICE T& shared_memory() {
@@ -82,6 +83,10 @@ MLA_DEVICE void prefetch([[maybe_unused]] const void* pointer, [[maybe_unused]] 
 
 MLA_DEVICE void prefetch_line(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+MLA_DEVICE void touch(const std::int32_t* word) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(word) : "memory");
 }
 
 MLA_DEVICE void wait_for_previous_kernel() {

@@ -39,22 +39,14 @@ inline status query_device(device_info& info) {
 template <class... Parameters>
 status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue,
               const Parameters&... arguments) {
-  cudaFuncAttributes compiled{};
-  cudaError_t error = cudaFuncGetAttributes(&compiled, kernel);
-  if (error != cudaSuccess) return to_status(error, "cudaFuncGetAttributes");
-  if (compiled.maxThreadsPerBlock < shape.threads) {
-    return {status_code::unsupported_device, "device",
-            "needs a program compiled with -gencode=arch=compute_90a,code=sm_90a"};
-  }
-  if (compiled.maxDynamicSharedSizeBytes < shape.shared_bytes) {
-    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
-  }
-  // Kernels share an SM only if they divide its memory between L1 and shared memory in the same way.
-  if (error == cudaSuccess && compiled.preferredShmemCarveout != cudaSharedmemCarveoutMaxShared) {
-    error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+  // A large kernel must ask for its shared memory. A small one must ask for the same division of the SM's
+  // memory between that and L1, or it could not run beside the large one.
+  const cudaError_t prepared =
+      shape.shared_bytes > 32 * 1024
+          ? cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes)
+          : cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                  cudaSharedmemCarveoutMaxShared);
-  }
-  if (error != cudaSuccess) return to_status(error, "cudaFuncSetAttribute");
+  if (prepared != cudaSuccess) return to_status(prepared, "cudaFuncSetAttribute");
 
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -66,7 +58,14 @@ status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue,
   config.stream = queue;
   config.attrs = &overlap;
   config.numAttrs = shape.overlap ? 1 : 0;
-  return to_status(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx");
+  const status launched = to_status(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx");
+  if (cudaFuncAttributes compiled{}; !launched.ok() &&
+                                     cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess &&
+                                     compiled.maxThreadsPerBlock < shape.threads) {
+    return {status_code::unsupported_device, "device",
+            "needs a program compiled with -gencode=arch=compute_90a,code=sm_90a"};
+  }
+  return launched;
 }
 
 /// Waits for the stream.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "mla/arch/nvidia/device.hpp"
 #include "mla/core/numbers.hpp"
 
 namespace mla::detail::arch {
@@ -26,12 +27,19 @@ MLA_DEVICE const unsigned char* shuffle(const unsigned char* x, int lane) {
       __shfl_sync(~0U, reinterpret_cast<unsigned long long>(x), lane));
 }
 
+/// The lane's number, read anew. What is computed from it cannot be hoisted above this call, where it would
+/// hold registers through code that needs them.
+MLA_DEVICE int fresh_lane() {
+  unsigned lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane & 31);
+}
+
 /// The warp's number, in a form that the compiler knows to be uniform and small.
 MLA_DEVICE int wave_index() { return shuffle(static_cast<int>(threadIdx.x / 32), 0) & 31; }
 
 MLA_DEVICE unsigned ballot(bool x) { return __ballot_sync(~0U, static_cast<int>(x)); }
 MLA_DEVICE bool any(bool x) { return __any_sync(~0U, static_cast<int>(x)) != 0; }
-MLA_DEVICE void sync_wave() { __syncwarp(); }
 
 /// A barrier of `Threads` threads. Ids go from 1 to 15; 0 is the whole workgroup's.
 template <int Threads>
@@ -50,13 +58,20 @@ MLA_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// Starts a copy of 16 bytes, or of zeros if not `present`. They are the first to leave L2 again, so that
-/// they do not push out the tables and the partials.
-MLA_DEVICE void copy_16(shared_address to, const void* from, bool present) {
-  std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+/// How long L2 keeps what a copy reads. What is read once leaves first, and spares the tables and the
+/// partials.
+struct l2_policy {
+  std::uint64_t bits;
+
+  /// The descriptors that CUTLASS names EVICT_FIRST and EVICT_NORMAL.
+  MLA_DEVICE explicit l2_policy(bool read_once)
+      : bits(uniform(static_cast<int>(read_once)) != 0 ? 0x12F0000000000000 : 0x1000000000000000) {}
+};
+
+/// Starts a copy of 16 bytes, or of zeros if not `present`.
+MLA_DEVICE void copy_16(shared_address to, const void* from, bool present, l2_policy policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(present ? 16 : 0), "l"(policy)
+               "r"(present ? 16 : 0), "l"(policy.bits)
                : "memory");
 }
 
@@ -157,10 +172,10 @@ MLA_DEVICE float widen(T x) {
   }
 }
 
-/// Byte i of each 16-bit half of `word`, sign-extended to fill that half.
-MLA_DEVICE std::uint32_t extend_bytes(std::uint32_t word, int i) {
-  std::uint32_t halves;
-  asm("prmt.b32 %0, %1, %1, %2;" : "=r"(halves) : "r"(word), "r"(i == 0 ? 0xA280 : 0xB391));
+/// Bytes `low` and `high` of `word`, each sign-extended to fill a 16-bit half.
+MLA_DEVICE std::uint32_t extend_bytes(std::uint32_t word, int low, int high) {
+  std::uint32_t halves = 0;
+  asm("prmt.b32 %0, %1, %1, %2;" : "=r"(halves) : "r"(word), "r"(0x8080 | (low * 0x11) | (high * 0x1100)));
   return halves;
 }
 

@@ -80,6 +80,7 @@ MLA_DEVICE void pin(register_operand& operand) {
 // clang-format off
 #define MLA_SUMS_8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                       "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define MLA_SUMS_32(i) MLA_SUMS_8(i), MLA_SUMS_8((i) + 8), MLA_SUMS_8((i) + 16), MLA_SUMS_8((i) + 24)
 #define MLA_PRODUCT_OF(type, n, sums, a_shared, a_registers, b_text, keep_text, ta, tb, ...)                     \
   if constexpr (std::is_same_v<A, register_operand>) {                                                          \
     asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep_text ", 0;\n"                                   \
@@ -110,15 +111,28 @@ MLA_DEVICE void product(float (&d)[Sums], const A& a, shared_operand<TransposedB
   const int keep = accumulate ? 1 : 0;
   if constexpr (Sums == 8) {
     MLA_PRODUCT(16, "%0,%1,%2,%3,%4,%5,%6,%7", "%8", "%9", "%10", "%11", "%12", "%13", "%14", MLA_SUMS_8(0))
-  } else {
-    static_assert(Sums == 16);
+  } else if constexpr (Sums == 16) {
     MLA_PRODUCT(32, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15",
                 "%16", "%17", "%18", "%19", "%20", "%21", "%22", MLA_SUMS_8(0), MLA_SUMS_8(8))
+  } else if constexpr (Sums == 32) {
+    MLA_PRODUCT(64, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,"
+                "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31",
+                "%32", "%33", "%34", "%35", "%36", "%37", "%38",
+                MLA_SUMS_32(0))
+  } else {
+    static_assert(Sums == 64);
+    MLA_PRODUCT(128, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,"
+                "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,"
+                "%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,"
+                "%60,%61,%62,%63",
+                "%64", "%65", "%66", "%67", "%68", "%69", "%70",
+                MLA_SUMS_32(0), MLA_SUMS_32(32))
   }
 }
 
 #undef MLA_PRODUCT
 #undef MLA_PRODUCT_OF
+#undef MLA_SUMS_32
 #undef MLA_SUMS_8
 // clang-format on
 

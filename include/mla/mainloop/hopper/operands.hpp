@@ -45,11 +45,16 @@ struct operands : row_layout<Config> {
   /// What the scores must be multiplied by. Scales that go into the sums take that factor with them.
   static constexpr int score_unit_exponent = scales_sums ? 0 : -score_exponent;
 
-  /// element<T>::widen, in three instructions for fp8.
+  /// Two fp8 bytes of a word as element<T>::widen gives them, in three instructions.
+  MLA_DEVICE static std::uint32_t widen_bytes(std::uint32_t word, int low, int high) {
+    return (arch::extend_bytes(word, low, high) << 4) & 0x87F087F0U;
+  }
+
+  /// element<T>::widen.
   template <class T>
   MLA_DEVICE static std::uint32_t widen(std::uint32_t word, int i) {
     if constexpr (fp8_float<T>) {
-      return (arch::extend_bytes(word, i) << 4) & 0x87F087F0U;
+      return widen_bytes(word, i, i + 2);
     } else {
       return element<T>::widen(word, i);
     }

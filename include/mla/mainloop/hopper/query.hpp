@@ -23,14 +23,14 @@ struct alignas(1024) query_operand {
 /// One of `Lanes` threads' share of the latent or rope part of a q row, which will meet cache elements of
 /// type T.
 ///
-/// A 16-byte chunk of the cache holds 8E values, E to each 16-bit unit, and widening hands the product value
-/// i of every unit first. q is put in the same order: of each run of 8E values, chunk i holds i, i + E, i +
-/// 2E...
-template <class Config, class T, int Width, int Lanes>
+/// A 16-byte chunk of the cache holds 8E values, E = PerUnit to each 16-bit unit, and widening hands the
+/// product value i of every unit first. q is put in the same order: of each run of 8E values, chunk i holds
+/// i, i + E, i + 2E...
+template <class Config, class T, int Width, int Lanes, int PerUnit>
 class query_part {
   using ops = operands<Config>;
   using query = typename Config::query;
-  static constexpr int per_unit = 16 / element<T>::bits;
+  static constexpr int per_unit = PerUnit;
   static constexpr int run_values = 8 * per_unit;
   static constexpr int runs = Width / run_values;
   static constexpr int own_runs = ceil_div(runs, Lanes);
@@ -81,18 +81,19 @@ class query_part {
   run_words words_[max(own_runs, 1)];
 };
 
-/// Both math warpgroups stage the rows of a piece. Rows that it lacks become zeros.
-template <class Config, int Rows>
-MLA_DEVICE void stage_query(query_operand<Config, Rows>& operand, const decode_args<Config>& args,
-                            const piece& piece) {
-  using ops = operands<Config>;
-  constexpr int lanes = 2 * arch::warpgroup_size / Rows;
-  const int row = arch::thread_index() / lanes;
-  const int lane = arch::thread_index() % lanes;
+/// `Lanes` neighbouring threads stage one row of a piece. A row that the piece lacks becomes zeros. The order
+/// of its values is for a cache that is widened in registers or, with `InOrder`, the usual one.
+template <bool InOrder, int Lanes, class Config, int Rows>
+MLA_DEVICE void stage_query_row(query_operand<Config, Rows>& operand, const decode_args<Config>& args,
+                                const piece& piece, int row) {
+  using latent_type = typename operands<Config>::latent_type;
+  using rope_type = typename operands<Config>::rope_type;
+  const int lane = arch::thread_index() % Lanes;
   const query_row place = query_row_of(args, piece, row);
 
-  query_part<Config, typename ops::latent_type, Config::latent, lanes> latent;
-  query_part<Config, typename ops::rope_type, Config::rope, lanes> rope;
+  query_part<Config, latent_type, Config::latent, Lanes, InOrder ? 1 : 16 / element<latent_type>::bits>
+      latent;
+  query_part<Config, rope_type, Config::rope, Lanes, InOrder ? 1 : 16 / element<rope_type>::bits> rope;
   latent.load(row < piece.rows ? args.q.latent.row(place.token, place.head) : nullptr, lane);
   rope.load(row < piece.rows ? args.q.rope.row(place.token, place.head) : nullptr, lane);
   latent.store(operand.blocks, 0, row, lane);

@@ -19,14 +19,21 @@ template <bool Needed, class T>
 using only_if = std::conditional_t<Needed, T, nothing>;
 
 /// The rows of one tile: the latent part as swizzled blocks of [64 tokens, 128 bytes], then the rope part.
-template <class Config>
+/// They are as the cache stores them or, if `Widened`, 16-bit values.
+template <class Config, bool Widened = false>
 struct alignas(1024) cache_tile {
   using ops = operands<Config>;
-  static constexpr int latent_blocks = ops::latent_bytes / arch::block_row_bytes;
+  static constexpr int growth = Widened ? 16 / element<typename ops::latent_type>::bits : 1;
+  static constexpr int latent_blocks = growth * ops::latent_bytes / arch::block_row_bytes;
   /// A 16-bit rope part is a block too. Of a narrower one, several tokens share a row of the block.
-  static constexpr int rope_pitch = element<typename ops::rope_type>::bits == 16
+  static constexpr int rope_pitch = Widened || element<typename ops::rope_type>::bits == 16
                                         ? arch::block_row_bytes
                                         : max(ops::rope_bytes, 2 * arch::chunk_bytes);
+
+  /// A widened tile is filled and scored in sections: each half of the latent part, then the rope part. There
+  /// is room for only two such tiles, so one must not wait for the whole of its load.
+  static constexpr int sections = !Widened ? 1 : Config::rope > 0 ? 3 : 2;
+  MLA_DEVICE static constexpr int section_of(int block) { return Widened ? 2 * block / latent_blocks : 0; }
 
   unsigned char
       bytes[(latent_blocks * cache_block_bytes) + (Config::rope > 0 ? tile_tokens * rope_pitch : 0)];
@@ -48,7 +55,7 @@ struct alignas(16) tile_notes {
   float mask[tile_tokens];  // see token_mask()
   only_if<(ops::scale_count > 0), std::uint32_t[tile_tokens][max(scale_words, 1)]> scale_bytes;
   only_if<ops::scales_values, std::uint8_t[tile_tokens]> scale_offset;  // of the first, in its word
-  arch::mbarrier filled;
+  arch::mbarrier filled[3];                                             // by section
   arch::mbarrier drained;
 
   [[nodiscard]] MLA_DEVICE const typename ops::scale_type* scales(int token) const {
@@ -64,20 +71,15 @@ struct piece_slot {
   detail::piece piece;  // with no rows, the end
   arch::mbarrier filled;
   arch::mbarrier drained;
-
-  /// Waits for the piece. Null is the end.
-  MLA_DEVICE const detail::piece* take(int lap) {
-    filled.wait(lap);
-    return arch::uniform(piece.rows) == 0 ? nullptr : &piece;
-  }
 };
 inline constexpr int piece_slots = 4;
 
 /// `Math` is what the math warps keep for themselves.
-template <class Config, class Math, int Stages>
+template <class Config, class Tile, class Math, int Stages>
 struct shared_storage {
+  using tile = Tile;
   static constexpr int stages = Stages;
-  cache_tile<Config> tiles[Stages];
+  Tile tiles[Stages];
   Math math;
   tile_notes<Config> notes[Stages];
   piece_slot pieces[piece_slots];
@@ -94,6 +96,30 @@ struct ring_position {
       lap ^= 1;
     }
   }
+};
+
+/// One warp's way through the pieces: a first one that needs no slot, then those of the ring.
+class piece_reader {
+ public:
+  MLA_DEVICE piece_reader(piece_slot* slots, const piece* first) : slots_(slots), current_(first) {}
+
+  /// Null before advance() if there was no first piece, and after the last.
+  [[nodiscard]] MLA_DEVICE const piece* current() const { return current_; }
+
+  /// Lets go of the current piece and waits for the next. Returns whether there is one.
+  MLA_DEVICE bool advance() {
+    if (taken_ > 0) slots_[(taken_ - 1) % piece_slots].drained.arrive_as_wave();
+    piece_slot& slot = slots_[taken_ % piece_slots];
+    slot.filled.wait(static_cast<int>(taken_ / piece_slots % 2));
+    ++taken_;
+    current_ = arch::uniform(slot.piece.rows) == 0 ? nullptr : &slot.piece;
+    return current_ != nullptr;
+  }
+
+ private:
+  piece_slot* slots_;
+  const piece* current_;
+  unsigned taken_ = 0;
 };
 
 }  // namespace mla::detail::hopper

@@ -61,7 +61,7 @@ class tile_products {
  public:
   static constexpr bool reads_tile_in_place = element<typename ops::rope_type>::bits == 16;
   /// Whether the lower values of an output tile are the columns next to the upper ones.
-  static constexpr bool pairs_columns = latent_per_unit > 1;
+  static constexpr bool pairs_columns = widens_values;
   static constexpr int output_tiles = Config::latent / 64;
   using fragment = float[Rows / 2];
 

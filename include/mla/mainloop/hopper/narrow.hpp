@@ -1,11 +1,12 @@
-// The two warpgroups that attend to the tiles in the ring. One's products fill the other's softmax.
+// The math warps for few query rows: two warpgroups, of which one's products fill the other's softmax.
+// They also serve 64 rows of the formats that wide.hpp has no room for.
 #pragma once
 
 #include <cstdint>
 
 #include "mla/arch/arch.hpp"
 #include "mla/format/mxfp4.hpp"
-#include "mla/mainloop/hopper/products.hpp"
+#include "mla/mainloop/hopper/narrow_products.hpp"
 #include "mla/mainloop/hopper/query.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/softmax.hpp"
@@ -14,7 +15,7 @@
 namespace mla::detail::hopper {
 
 template <class Config, int Rows>
-struct math_storage {
+struct narrow_storage {
   using ops = operands<Config>;
   /// Up to 32 rows, the groups take the tiles in turn and join at the end. Above, each takes half of the
   /// rows.
@@ -38,9 +39,9 @@ struct math_storage {
 };
 
 template <class Config, class Storage, int TileRows>
-class math_group {
+class narrow_math {
   using ops = operands<Config>;
-  using memory = math_storage<Config, TileRows>;
+  using memory = narrow_storage<Config, TileRows>;
   static constexpr bool alternate = memory::alternate;
   static constexpr int group_rows = memory::group_rows;
   static constexpr int own_rows = group_rows / 4;
@@ -50,12 +51,14 @@ class math_group {
  public:
   static constexpr int arrivals = alternate ? 4 : 8;  // at a tile's `drained`
 
-  MLA_DEVICE explicit math_group(Storage& shared) : shared_(shared) {}
+  MLA_DEVICE explicit narrow_math(Storage& shared) : shared_(shared) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     const logit_scale<Config> to_logit(args, power_of_two(ops::score_unit_exponent));
     output_scale_ = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
-    stage_query(shared_.math.operands.query, args, piece);
+    constexpr int row_lanes = 2 * arch::warpgroup_size / TileRows;
+    stage_query_row<false, row_lanes>(shared_.math.operands.query, args, piece,
+                                      arch::thread_index() / row_lanes);
     if (const int row = arch::thread_index(); row < TileRows)
       shared_.math.visible[row] = visible_tokens(args, piece, row);
     const int end = arch::uniform(piece.end);
@@ -70,17 +73,18 @@ class math_group {
          first += tile_tokens, ring_.advance(), mine ^= alternate) {
       if (!mine) continue;
       tile_notes<Config>& notes = shared_.notes[ring_.slot];
-      notes.filled.wait(ring_.lap);
+      notes.filled[0].wait(ring_.lap);
       if constexpr (products::reads_tile_in_place) arch::publish_to_products();
 
       if constexpr (ops::scales_values) sync();  // every warp is done with the widened tile
       const products tile(shared_.tiles[ring_.slot], notes, addresses());
 
+      const vec<float, 2> masks{notes.mask[place_.token(0)], notes.mask[place_.token(1)]};
       fragment scores;
       tile.score(scores);
       MLA_UNROLL
       for (int i = 0; i < group_rows / 2; ++i)
-        scores[i] = to_logit(scores[i], notes.mask[place_.token(fragment_place::is_lower(i))]);
+        scores[i] = to_logit(scores[i], masks[fragment_place::is_lower(i)]);
       if constexpr (ops::scales_values) notes.drained.arrive_as_wave();
       if (min(first + tile_tokens, end) > seen_by_all) mask_future(first, scores);
       raise_maximum(scores);
