@@ -39,6 +39,8 @@ def of_main_loop(figures: Figures) -> list[Bar]:
     ]
     if name in ("bf16", "fp8", "fp8-fast"):
         bars.append(Bar("SGPR spills", figures.kernel.resources["sgpr_spill_count"], 0))
+        moves = sum(instruction.opcode.startswith(("v_readlane", "v_writelane")) for instruction in figures.loop.hot)
+        bars.append(Bar("SGPR spill moves in the main loop", moves, 0))
         bars.append(Bar("KiB in flight", figures.bytes_in_flight / 1024, 32, at_least=True))
     if name == "fp8-fast":
         limit = AITER_INSTRUCTIONS[figures.chip.target]

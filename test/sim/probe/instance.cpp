@@ -12,8 +12,6 @@ namespace {
 using config = probed_config;
 using layout = detail::row_layout<config>;
 
-constexpr float deepseek_scale = 0.1352F;
-
 bool succeeded(const status& result) {
   if (!result.ok()) static_cast<void>(std::fprintf(stderr, "%s: %s\n", result.argument, result.rule));
   return result.ok();
@@ -34,7 +32,7 @@ decode_args<config> sizes_and_tables(const call_shape& shape, const page_tables&
   args.heads = shape.heads;
   args.splits = shape.splits;
   args.cache.page_size = shape.page_size;
-  args.sm_scale = deepseek_scale;
+  args.sm_scale = shape.sm_scale;
   args.logit_cap = config::logit_cap ? 30 : 0;
   tables.describe(args.pages);
   return args;

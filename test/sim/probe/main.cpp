@@ -13,7 +13,8 @@ namespace {
 namespace sim = mla::sim;
 
 constexpr const char* usage =
-    "usage: probe decode|count|schedule [heads=N] [queries=N] [page_size=N] [splits=N] [cus=N] LENGTH...\n";
+    "usage: probe decode|count|schedule [heads=N] [queries=N] [page_size=N] [splits=N] [cus=N] "
+    "[sm_scale=X] LENGTH...\n";
 
 /// Reads "name=number", or a bare length.
 bool parse(const std::string& argument, sim::call_shape& shape) {
@@ -24,6 +25,7 @@ bool parse(const std::string& argument, sim::call_shape& shape) {
                                             {"cus=", &sim::settings().compute_units}};
   const std::string name = argument.substr(0, argument.find('=') + 1);
   std::istringstream text(argument.substr(name.size()));
+  if (name == "sm_scale=") return text >> shape.sm_scale && text.eof();
   int value = 0;
   if (!(text >> value) || !text.eof() || value < (name.empty() || name == "splits=" ? 0 : 1)) return false;
   if (name.empty()) shape.lengths.push_back(value);

@@ -18,6 +18,7 @@ struct call_shape {
   int queries = 1;
   int page_size = 1;
   int splits = automatic;
+  float sm_scale = 0.1352F;  // DeepSeek's
 };
 
 /// The tables of all three kinds, for the same shuffled pages.
