@@ -35,7 +35,7 @@ struct epilogue {
 
 namespace {
 
-MLA_KERNEL(decode_block::threads, decode_block::workgroups_per_cu) void fused_decode(
+MLA_KERNEL(decode_block::max_threads, decode_block::workgroups_per_cu) void fused_decode(
     const mla::decode_args<config> args, const mla::decode_plan plan, const epilogue finish) {
   decode_block workgroup(args, plan);
   workgroup.schedule();

@@ -100,7 +100,7 @@ class decode {
 
  public:
   /// The kernel's launch bounds. They set its registers; the threads to launch are the plan's.
-  static constexpr int threads = detail::launch_bound_of<loop>();
+  static constexpr int max_threads = detail::launch_bound_of<loop>();
   static constexpr int workgroups_per_cu = loop::workgroups_per_cu;
 
   /// Takes the launch's dynamic shared memory. Both arguments must outlive the object.

@@ -157,7 +157,7 @@ template <class Config, int Threads>
 MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
                             const schedule_plan& plan, request_words& words) {
   const workload mine = measure_own_run<Threads>(args, plan, words);
-  const int workgroup = arch::workgroup_index();
+  const int workgroup = arch::workgroup_in_team_order(plan.team_size);
   const int team = plan.team_size == 1 ? workgroup : quotient(workgroup, plan.team_size);
   share result{.layout = scanned_layout(plan), .team = team, .member = workgroup - (team * plan.team_size)};
   workload total{0, 0};

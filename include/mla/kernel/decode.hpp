@@ -6,7 +6,7 @@
 namespace mla::detail {
 
 template <class Config, int Rows>
-MLA_KERNEL((block::decode<Config, Rows>::threads), (block::decode<Config, Rows>::workgroups_per_cu)) void
+MLA_KERNEL((block::decode<Config, Rows>::max_threads), (block::decode<Config, Rows>::workgroups_per_cu)) void
 decode_kernel(const decode_args<Config> args, const decode_plan plan) {
   block::decode<Config, Rows> workgroup(args, plan);
   workgroup.schedule();

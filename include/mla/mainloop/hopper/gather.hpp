@@ -30,8 +30,8 @@ struct row_source {
   }
 };
 
-/// Into a tile that is to hold wider values than the cache, each chunk is copied to the place of one of the
-/// two that it becomes. The lane that copied it can then widen it in place, with no barrier.
+/// Into a tile that is to hold wider values than the cache, each block is copied to the first of the two that
+/// it becomes, and is then widened in place.
 template <class Config, class Tile>
 class row_gather {
   using ops = operands<Config>;
@@ -67,42 +67,48 @@ class row_gather {
     MLA_UNROLL
     for (int i = 0; i < 4; ++i) {
       const bool present = (rows.present >> (4 * i) & 1) != 0;
-      for_own_chunks(i, section, [&](int offset, int block) {
+      for_own_blocks(section, [&](int block) {
         const unsigned char* from =
             block == stored_blocks ? rows.rope[i] : rows.latent[i] + (block * arch::block_row_bytes);
-        arch::copy_16(arch::address_of(&tile_) + offset, from + (chunk() * arch::chunk_bytes), present,
-                      policy);
+        arch::copy_16(arch::address_of(&tile_) + offset_of(i, block, chunk()),
+                      from + (chunk() * arch::chunk_bytes), present, policy);
       });
       if constexpr (ops::scale_count > 0) copy_scales(first_token_ + row(i), rows.scales[i], present);
     }
   }
 
-  /// Once this lane's copies of the section have landed.
+  /// Once the warp's copies of the section have landed, each lane having waited for its own.
   MLA_DEVICE void widen_in_place(int section) const {
-    words stored[4][2] = {};
-    MLA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      for_own_chunks(i, section, [&](int offset, int block) {
-        stored[i][block % 2] = reinterpret_cast<words&>(tile_.bytes[offset]);
-      });
-    }
-    MLA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      for_own_chunks(i, section, [&](int offset, int block) {
-        const bool swapped = block < stored_blocks && second_first();
-        const words& chunk = stored[i][block % 2];
-        // The swizzle swaps the two places in odd rows.
-        const int other = swapped == (row(0) % 2 == 0) ? -arch::chunk_bytes : arch::chunk_bytes;
-        reinterpret_cast<words&>(tile_.bytes[offset]) =
-            widen(swapped ? chunk[2] : chunk[0], swapped ? chunk[3] : chunk[1]);
-        reinterpret_cast<words&>(tile_.bytes[offset + other]) =
-            widen(swapped ? chunk[0] : chunk[2], swapped ? chunk[1] : chunk[3]);
-      });
-    }
+    widen_rows(section, 0);
+    widen_rows(section, 2);
   }
 
  private:
   using words = vec<std::uint32_t, 4>;
+
+  /// The lane's i-th row and the next.
+  MLA_DEVICE void widen_rows(int section, int i) const {
+    words stored[2][2] = {};
+    MLA_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      for_own_blocks(section,
+                     [&](int block) { stored[j][block % 2] = at(offset_of(i + j, block, chunk())); });
+    }
+    arch::sync_wave();
+    // Half of a row's lanes write their second chunk first, so that the eight cover all banks.
+    const bool swapped = chunk() >= arch::block_chunks / 2;
+    const int first = (2 * chunk()) + (swapped ? 1 : 0);
+    MLA_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      for_own_blocks(section, [&](int block) {
+        const words& bytes = stored[j][block % 2];
+        at(offset_of(i + j, block, first)) =
+            widen(swapped ? bytes[2] : bytes[0], swapped ? bytes[3] : bytes[1]);
+        at(offset_of(i + j, block, first ^ 1)) =
+            widen(swapped ? bytes[0] : bytes[2], swapped ? bytes[1] : bytes[3]);
+      });
+    }
+  }
 
   MLA_DEVICE static words widen(std::uint32_t low, std::uint32_t high) {
     return {ops::widen_bytes(low, 0, 1), ops::widen_bytes(low, 2, 3), ops::widen_bytes(high, 0, 1),
@@ -111,30 +117,30 @@ class row_gather {
 
   [[nodiscard]] MLA_DEVICE int row(int i) const { return (4 * i) + (lane_ / arch::block_chunks); }
   [[nodiscard]] MLA_DEVICE int chunk() const { return lane_ % arch::block_chunks; }
-  /// Half of a row's lanes use the second of their two places, so that the eight cover all banks.
-  [[nodiscard]] MLA_DEVICE bool second_first() const { return chunk() >= arch::block_chunks / 2; }
+  [[nodiscard]] MLA_DEVICE words& at(int offset) const {
+    return reinterpret_cast<words&>(tile_.bytes[offset]);
+  }
 
-  /// Calls visit(offset in the tile, block) for this lane's chunks of its i-th row in a section. A block is
-  /// 128 bytes of the stored latent part, and `stored_blocks` stands for the rope part.
+  /// Calls visit(block) for the blocks of a section in which this lane has a chunk. A block is 128 bytes of
+  /// the stored latent part, and `stored_blocks` stands for the rope part.
   template <class Visit>
-  MLA_DEVICE void for_own_chunks(int i, int section, Visit visit) const {
-    constexpr int growth = Tile::growth;
-    const int place = growth == 1 ? chunk() : (2 * chunk()) + (second_first() ? 1 : 0);
-    const int first =
-        (place / arch::block_chunks * cache_block_bytes) + (first_token_ * arch::block_row_bytes) +
-        arch::swizzled(row(i % 2), place % arch::block_chunks) + (i / 2 * 8 * arch::block_row_bytes);
+  MLA_DEVICE void for_own_blocks(int section, Visit visit) const {
     MLA_UNROLL
     for (int block = 0; block < stored_blocks; ++block) {
-      if (Tile::section_of(block * growth) == section)
-        visit(first + (block * growth * cache_block_bytes), block);
+      if (Tile::section_of(block * Tile::growth) == section) visit(block);
     }
-    if (section == Tile::sections - 1 && chunk() * arch::chunk_bytes < ops::rope_bytes) {
-      const int near =
-          Tile::rope_pitch == arch::block_row_bytes ? i % 2 : i;  // the swizzle repeats every 8 rows
-      visit(
-          Tile::rope_offset(first_token_ + row(near), growth * chunk()) + (4 * (i - near) * Tile::rope_pitch),
-          stored_blocks);
-    }
+    if (section == Tile::sections - 1 && chunk() * arch::chunk_bytes < ops::rope_bytes) visit(stored_blocks);
+  }
+
+  /// Where in the tile a chunk of the lane's i-th row lies, counting from the start of what `block` becomes.
+  /// The swizzle repeats every eight rows, and saying so lets the offsets share registers.
+  [[nodiscard]] MLA_DEVICE int offset_of(int i, int block, int index) const {
+    if (block == stored_blocks && Tile::rope_pitch != arch::block_row_bytes)
+      return Tile::rope_offset(first_token_ + row(i), index);
+    const int own = (index / arch::block_chunks * cache_block_bytes) +
+                    (first_token_ * arch::block_row_bytes) +
+                    arch::swizzled(row(i % 2), index % arch::block_chunks);
+    return own + (block * Tile::growth * cache_block_bytes) + (i / 2 * 8 * arch::block_row_bytes);
   }
 
   MLA_DEVICE void copy_scales(int token, const unsigned char* scales, bool present) const {

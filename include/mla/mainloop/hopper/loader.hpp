@@ -22,7 +22,7 @@ class loader {
   using tile = typename Storage::tile;
   static constexpr bool widens = tile::growth > 1;
   static constexpr int lookup_tokens = 2 * tile_tokens;
-  static constexpr int tiles_in_flight = ceil_div(32 * 1024, tile_tokens* operands<Config>::bytes);
+  static constexpr int tiles_in_flight = ceil_div(32 * 1024 / tile_tokens, operands<Config>::bytes);
 
  public:
   /// At a section's `filled`: each lane for its copies, or each warp for what it widened; and at the first,
@@ -133,7 +133,6 @@ class loader {
   MLA_DEVICE static void widen_sections(const row_gather<Config, tile>& gather, tile_notes<Config>& notes) {
     arch::wait_for_copies<tile::sections - 1 - Section>();
     gather.widen_in_place(Section);
-    arch::publish_to_products();
     notes.filled[Section].arrive_as_wave();
     if constexpr (Section + 1 < tile::sections) widen_sections<Section + 1>(gather, notes);
   }

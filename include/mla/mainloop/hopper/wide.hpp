@@ -123,7 +123,7 @@ class wide_scorer {
     for (int k = 0; k < (Config::latent + Config::rope) / step; ++k) {
       if (k % section_steps == 0) {
         notes.filled[k / section_steps].wait(ring_.lap);
-        if constexpr (Storage::tile::growth == 1) arch::publish_to_products();
+        arch::publish_to_products();
         arch::begin_products();
       }
       const int offset = (k / block_steps * cache_block_bytes) + (k % block_steps * step * 2);
