@@ -23,14 +23,15 @@ class staged_plane {
   MLA_DEVICE void load(const unsigned char* values, const unsigned char* scales) {
     MLA_UNROLL
     for (int i = 0; i < loads; ++i) {
-      stored_[i] = arch::global_load<words<width / 4>>(values + first_byte() + (i * lanes * width));
+      const int step = i * lanes * width;
+      stored_[i] = arch::global_load<words<width / 4>>(values + first_byte() + step);
       if constexpr (Layout::scales_values) {
         const auto block_of = [](int byte) {
           return byte * 8 / element<typename Plane::stored>::bits / Layout::row::scale_block;
         };
         scales_[i] =
             arch::global_load<std::uint8_t>(scales + (Plane::first_column / Layout::row::scale_block) +
-                                            block_of(first_byte()) + block_of(i * lanes * width));
+                                            block_of(first_byte()) + block_of(step));
       }
     }
   }
@@ -72,11 +73,11 @@ class staged_plane {
 
   /// An E8M0 scale is a float's exponent field. Its least, 2^-127, may act as 0: bf16 ends there too.
   [[nodiscard]] MLA_DEVICE float scale(int load) const {
-    return Layout::scales_values ? detail::bit_cast<float>(scales_[load] << 23) : 1.0F;
+    return Layout::scales_values ? detail::bit_cast<float>(std::uint32_t{scales_[load]} << 23) : 1.0F;
   }
 
   words<width / 4> stored_[loads];
-  std::uint32_t scales_[loads];
+  std::uint8_t scales_[loads];  // not widened yet: that would be an instruction, and so a wait
 };
 
 template <class Layout>
