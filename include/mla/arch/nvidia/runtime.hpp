@@ -39,25 +39,30 @@ inline status query_device(device_info& info) {
 template <class... Parameters>
 status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue,
               const Parameters&... arguments) {
-  // A large kernel must ask for its shared memory. A small one must ask for the same division of the SM's
-  // memory between that and L1, or it could not run beside the large one.
-  const cudaError_t prepared =
-      shape.shared_bytes > 32 * 1024
-          ? cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes)
-          : cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 cudaSharedmemCarveoutMaxShared);
-  if (prepared != cudaSuccess) return to_status(prepared, "cudaFuncSetAttribute");
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.shared_bytes > 32 * 1024) {
+    const cudaError_t error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
+    if (error != cudaSuccess) return to_status(error, "cudaFuncSetAttribute");
+  } else if (shape.overlap) {
+    // To run beside a large kernel, it must divide the SM's memory between L1 and shared memory in the same
+    // way.
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
+  if (shape.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
 
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(shape.workgroups));
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
   config.dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes);
   config.stream = queue;
-  config.attrs = &overlap;
-  config.numAttrs = shape.overlap ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = count;
   const status launched = to_status(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx");
   if (cudaFuncAttributes compiled{}; !launched.ok() &&
                                      cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess &&

@@ -1,7 +1,6 @@
 // A wave's part in the second half of a step: from probabilities in LDS to its strip of the output.
 #pragma once
 
-#include "mla/block/output.hpp"
 #include "mla/mainloop/cdna/values.hpp"
 #include "mla/mainloop/softmax.hpp"
 

@@ -1,7 +1,6 @@
 // A wave's part in the first half of a step: from a tile of the cache to probabilities in LDS.
 #pragma once
 
-#include "mla/block/output.hpp"
 #include "mla/mainloop/cdna/query.hpp"
 #include "mla/mainloop/softmax.hpp"
 

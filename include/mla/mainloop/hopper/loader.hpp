@@ -40,17 +40,16 @@ class loader {
     piece_reader reader(shared_.pieces, pieces.first());
     if (reader.current() != nullptr)
       entry_ = entry_at(pieces.args, *reader.current(), reader.current()->begin);
-    bool loads = reader.current() != nullptr;
+    // The first round only posts, which puts the posts one ahead of the reader.
     MLA_NO_UNROLL
-    for (bool ahead = false;; ahead = true) {
-      if (loads) body(*this, *reader.current());
-      // The first round only posts, which puts the posts one ahead of the reader.
-      loads = ahead;
-      if (ahead) {
+    for (;;) {
+      if (posts_ != 1 && reader.current() != nullptr) body(*this, *reader.current());
+      if (posts_ != 0) {
         if (!reader.advance()) break;
         look_ahead(pieces.args, *reader.current());
       }
       if (wave_ == 0) post(pieces);
+      ++posts_;
     }
     arch::wait_for_copies<0>();
   }
@@ -95,11 +94,10 @@ class loader {
   MLA_DEVICE void post(Pieces& pieces) {
     piece next;
     if (!pieces.next(next)) next.rows = 0;
-    piece_slot& slot = shared_.pieces[piece_ring_.slot];
-    slot.drained.wait(piece_ring_.lap ^ 1);
+    piece_slot& slot = shared_.pieces[posts_ % piece_slots];
+    slot.drained.wait(static_cast<int>(posts_ / piece_slots % 2) ^ 1);
     if (lane_ == 0) slot.piece = next;
     slot.filled.arrive_as_wave();
-    piece_ring_.advance();
   }
 
   /// This lane's entry of the lookup that starts at token `first`.
@@ -141,7 +139,7 @@ class loader {
   int lane_ = arch::fresh_lane();
   int wave_ = arch::wave_index() % 4;
   ring_position<Storage::stages> ring_;
-  ring_position<piece_slots> piece_ring_;
+  unsigned posts_ = 0;
   std::int32_t entry_ = 0;  // of the next lookup
 };
 
