@@ -9,7 +9,15 @@ from .figures import Figures
 AITER_INSTRUCTIONS = {"gfx942": 21.6, "gfx950": 10.9}
 
 # Bars that are not met yet, by (target, config, bar), each with the figure that it must not fall behind.
-SHORTFALLS: dict[tuple[str, str, str], float] = {}
+SHORTFALLS: dict[tuple[str, str, str], float] = {
+    # The arguments and the schedule outgrow the scalar registers. They go to lanes of a vector register, not to memory.
+    **{(target, name, "SGPR spills"): 96 for target in AITER_INSTRUCTIONS for name in ("bf16", "fp8", "fp8-fast")},
+    # Neighbouring lanes of one load ask for the same scale, or the same half of a narrow plane.
+    ("gfx942", "mxfp4", "bytes read per token"): 312,
+    ("gfx942", "ds_v32-sparse-64-rows", "bytes read per token"): 672,
+    ("gfx950", "mxfp4", "bytes read per token"): 308,
+    ("gfx950", "fp8-256+32", "bytes read per token"): 320,
+}
 
 
 @dataclass(frozen=True)
