@@ -30,7 +30,7 @@ CONFIGS = {
 SWEEPS = {
     "gfx942": {"tokens": [32, 64, 128], "waves": [4, 8], "stages": [1, 2, 3, 4]},
     "gfx950": {"tokens": [32, 64, 128], "waves": [4, 8], "stages": [1, 2, 3, 4]},
-    "sm_90a": {"tokens": [16, 32, 64], "waves": [0], "stages": [0, 2, 3, 4, 6, 8]},
+    "sm_90a": {"tokens": [0], "waves": [0], "stages": [2, 3, 4, 5, 6, 8]},
 }
 
 
