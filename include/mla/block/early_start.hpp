@@ -115,6 +115,7 @@ struct stored_cursor {
     const bool found = cursor.next(result);
     arch::sync_wave();
     if (arch::thread_index() % arch::wave_size == 0) rest = cursor.rest();
+    arch::sync_wave();
     return found;
   }
 };

@@ -101,12 +101,6 @@ struct mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
   }
 
-  /// One arrival for the whole warp, after all that its lanes have read and written.
-  MLA_DEVICE void arrive_as_wave() {
-    sync_wave();
-    if (threadIdx.x % 32 == 0) arrive();
-  }
-
   /// Arrives when the copies that this thread has started have landed.
   MLA_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");

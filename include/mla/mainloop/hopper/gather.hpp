@@ -45,7 +45,7 @@ class row_gather {
   struct own_rows {
     const unsigned char* latent[4];
     const unsigned char* rope[4];
-    const unsigned char* scales[4];
+
     unsigned present;  // bit 4i is row i
   };
 
@@ -57,7 +57,6 @@ class row_gather {
     for (int i = 0; i < 4; ++i) {
       rows.latent[i] = arch::shuffle(own.latent, first_lane + row(i));
       if constexpr (Config::rope > 0) rows.rope[i] = arch::shuffle(own.rope, first_lane + row(i));
-      if constexpr (ops::scale_count > 0) rows.scales[i] = arch::shuffle(own.scales, first_lane + row(i));
     }
     return rows;
   }
@@ -73,7 +72,27 @@ class row_gather {
         arch::copy_16(arch::address_of(&tile_) + offset_of(i, block, chunk()),
                       from + (chunk() * arch::chunk_bytes), present, policy);
       });
-      if constexpr (ops::scale_count > 0) copy_scales(first_token_ + row(i), rows.scales[i], present);
+    }
+  }
+
+  /// The scales of the warp's rows, two lanes to a row. The sources are as for share().
+  MLA_DEVICE void start_scales(const row_source& own, int first_lane) const {
+    const int token = first_token_ + (lane_ / 2);
+    const unsigned char* scales = arch::shuffle(own.scales, first_lane + (lane_ / 2));
+    const bool present =
+        arch::shuffle(static_cast<int>(own.state == row_state::present), first_lane + (lane_ / 2)) != 0;
+    int offset = 0;
+    if constexpr (ops::scales_values) {
+      offset = static_cast<int>(reinterpret_cast<std::uintptr_t>(scales) % 4);
+      if (lane_ % 2 == 0) notes_.scale_offset[token] = static_cast<std::uint8_t>(offset);
+    }
+    MLA_UNROLL
+    for (int pair = 0; pair < tile_notes<Config>::scale_words; pair += 2) {
+      const int word = pair + (lane_ % 2);
+      const int byte = (4 * word) - offset;
+      if (word >= tile_notes<Config>::scale_words) break;
+      arch::copy_word(arch::address_of(&notes_.scale_bytes[token][word]), scales + byte,
+                      present ? clamp(ops::scale_bytes - byte, 0, 4) : 0);
     }
   }
 
@@ -141,20 +160,6 @@ class row_gather {
                     (first_token_ * arch::block_row_bytes) +
                     arch::swizzled(row(i % 2), index % arch::block_chunks);
     return own + (block * Tile::growth * cache_block_bytes) + (i / 2 * 8 * arch::block_row_bytes);
-  }
-
-  MLA_DEVICE void copy_scales(int token, const unsigned char* scales, bool present) const {
-    const int word = chunk();
-    int offset = 0;
-    if constexpr (ops::scales_values) {
-      offset = static_cast<int>(reinterpret_cast<std::uintptr_t>(scales) % 4);
-      if (word == 0) notes_.scale_offset[token] = static_cast<std::uint8_t>(offset);
-    }
-    if (word < tile_notes<Config>::scale_words) {
-      const int byte = (4 * word) - offset;
-      arch::copy_word(arch::address_of(&notes_.scale_bytes[token][word]), scales + byte,
-                      present ? clamp(ops::scale_bytes - byte, 0, 4) : 0);
-    }
   }
 
   Tile& tile_;

@@ -25,10 +25,10 @@ class loader {
   static constexpr int tiles_in_flight = ceil_div(32 * 1024 / tile_tokens, operands<Config>::bytes);
 
  public:
-  /// At a section's `filled`: each lane for its copies, or each warp for what it widened; and at the first,
-  /// each warp for its notes.
+  /// At a section's `filled`: each thread for its copies or what it widened, and at the first also for its
+  /// notes.
   MLA_DEVICE static constexpr int arrivals(int section) {
-    return (widens ? 4 : arch::warpgroup_size) + (section == 0 ? 4 : 0);
+    return arch::warpgroup_size * (section == 0 ? 2 : 1);
   }
 
   MLA_DEVICE explicit loader(Storage& shared) : shared_(shared) {}
@@ -97,7 +97,7 @@ class loader {
     piece_slot& slot = shared_.pieces[posts_ % piece_slots];
     slot.drained.wait(static_cast<int>(posts_ / piece_slots % 2) ^ 1);
     if (lane_ == 0) slot.piece = next;
-    slot.filled.arrive_as_wave();
+    slot.filled.arrive();
   }
 
   /// This lane's entry of the lookup that starts at token `first`.
@@ -116,12 +116,13 @@ class loader {
     MLA_UNROLL
     for (int section = 0; section < tile::sections; ++section) {
       gather.start(rows, section, policy);
+      if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens);
       arch::commit_copies();
       if constexpr (!widens) notes.filled[section].arrive_after_copies();
       if (section > 0) continue;
       if (lane_ / wave_tokens == half)
         notes.mask[first_token() + (lane_ % wave_tokens)] = token_mask(own.state);
-      notes.filled[0].arrive_as_wave();
+      notes.filled[0].arrive();
     }
     if constexpr (widens) widen_sections<0>(gather, notes);
     ring_.advance();
@@ -131,7 +132,7 @@ class loader {
   MLA_DEVICE static void widen_sections(const row_gather<Config, tile>& gather, tile_notes<Config>& notes) {
     arch::wait_for_copies<tile::sections - 1 - Section>();
     gather.widen_in_place(Section);
-    notes.filled[Section].arrive_as_wave();
+    notes.filled[Section].arrive();
     if constexpr (Section + 1 < tile::sections) widen_sections<Section + 1>(gather, notes);
   }
 

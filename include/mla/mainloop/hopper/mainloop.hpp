@@ -108,12 +108,10 @@ struct mainloop<Config, target::sm_90a, Rows> {
       shared.notes[thread].drained.init(math::arrivals);
     }
     if (thread < hopper::piece_slots) {
-      shared.pieces[thread].filled.init(1);
-      shared.pieces[thread].drained.init(waves);
+      shared.pieces[thread].filled.init(arch::wave_size);
+      shared.pieces[thread].drained.init(threads);
     }
-    if constexpr (wide) {
-      if (thread == 0) shared.math.prepare();
-    }
+    if (thread == 0) shared.math.prepare();
   }
 
   template <class Pieces, class Body>

@@ -36,6 +36,9 @@ struct narrow_storage {
   vec<float, 4> by_wave[2][group_rows];  // each warp's maximum or sum of a row
   float row_max[2][group_rows];
   int visible[Rows];  // see visible_tokens()
+  arch::mbarrier both;
+
+  MLA_DEVICE void prepare() { both.init(2 * arch::warpgroup_size); }
 };
 
 template <class Config, class Storage, int TileRows>
@@ -49,7 +52,7 @@ class narrow_math {
   using fragment = typename products::fragment;
 
  public:
-  static constexpr int arrivals = alternate ? 4 : 8;  // at a tile's `drained`
+  static constexpr int arrivals = (alternate ? 1 : 2) * arch::warpgroup_size;  // at a tile's `drained`
 
   MLA_DEVICE explicit narrow_math(Storage& shared) : shared_(shared) {}
 
@@ -85,12 +88,12 @@ class narrow_math {
       MLA_UNROLL
       for (int i = 0; i < group_rows / 2; ++i)
         scores[i] = to_logit(scores[i], masks[fragment_place::is_lower(i)]);
-      if constexpr (ops::scales_values) notes.drained.arrive_as_wave();
+      if constexpr (ops::scales_values) notes.drained.arrive();
       if (min(first + tile_tokens, end) > seen_by_all) mask_future(first, scores);
       raise_maximum(scores);
       share_weights(tile, scores);
       tile.accumulate(output_);
-      if constexpr (!ops::scales_values) notes.drained.arrive_as_wave();
+      if constexpr (!ops::scales_values) notes.drained.arrive();
     }
   }
 
@@ -119,8 +122,13 @@ class narrow_math {
 
  private:
   [[nodiscard]] MLA_DEVICE int first_row() const { return alternate ? 0 : group_ * group_rows; }
-  MLA_DEVICE void sync() const { arch::sync_threads<arch::warpgroup_size>(2 + group_); }
-  MLA_DEVICE static void sync_groups() { arch::sync_threads<2 * arch::warpgroup_size>(1); }
+  MLA_DEVICE void sync() const { arch::sync_threads<arch::warpgroup_size>(1 + group_); }
+  /// On an mbarrier, because compute-sanitizer's racecheck loses track of a named barrier here.
+  MLA_DEVICE void sync_groups() {
+    shared_.math.both.arrive();
+    shared_.math.both.wait(syncs_);
+    syncs_ ^= 1;
+  }
 
   [[nodiscard]] MLA_DEVICE operand_addresses addresses() const {
     auto& operands = shared_.math.operands;
@@ -294,6 +302,7 @@ class narrow_math {
   fragment_place place_;
   ring_position<Storage::stages> ring_;
 
+  int syncs_ = 0;  // their parity
   float output_scale_ = 1.0F;
   softmax_row softmax_[own_rows];
   fragment output_[products::output_tiles];

@@ -108,7 +108,7 @@ class piece_reader {
 
   /// Lets go of the current piece and waits for the next. Returns whether there is one.
   MLA_DEVICE bool advance() {
-    if (taken_ > 0) slots_[(taken_ - 1) % piece_slots].drained.arrive_as_wave();
+    if (taken_ > 0) slots_[(taken_ - 1) % piece_slots].drained.arrive();
     piece_slot& slot = slots_[taken_ % piece_slots];
     slot.filled.wait(static_cast<int>(taken_ / piece_slots % 2));
     ++taken_;

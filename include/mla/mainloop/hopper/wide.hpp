@@ -37,8 +37,8 @@ struct wide_storage {
   arch::mbarrier taken;
 
   MLA_DEVICE void prepare() {
-    posted.init(4);
-    taken.init(8);
+    posted.init(arch::warpgroup_size);
+    taken.init(2 * arch::warpgroup_size);
   }
 };
 
@@ -102,6 +102,7 @@ class wide_scorer {
  private:
   MLA_DEVICE void load_query(const decode_args<Config>& args, const piece& piece) {
     auto& query = shared_.math.query;
+    arch::sync_wave();  // after an empty piece, nothing else comes between reading q and writing the next
     MLA_NO_UNROLL
     for (int first = 0; first < 16; first += 4) {
       stage_query_row<true, 8>(query, args, piece, (16 * place_.wave) + first + (place_.lane / 8));
@@ -159,7 +160,7 @@ class wide_scorer {
   MLA_DEVICE void post(Write write) {
     shared_.math.taken.wait(posts_ ^ 1);
     write();
-    shared_.math.posted.arrive_as_wave();
+    shared_.math.posted.arrive();
     posts_ ^= 1;
   }
 
@@ -207,7 +208,7 @@ class wide_accumulator {
   static constexpr int products = columns / product_columns;
 
  public:
-  static constexpr int arrivals = 8;  // at a tile's `drained`
+  static constexpr int arrivals = 2 * arch::warpgroup_size;  // at a tile's `drained`
 
   MLA_DEVICE explicit wide_accumulator(Storage& shared) : shared_(shared) {}
 
@@ -219,7 +220,7 @@ class wide_accumulator {
       shared_.math.posted.wait(posts_);
       rescale();
       accumulate();
-      shared_.notes[ring_.slot].drained.arrive_as_wave();
+      shared_.notes[ring_.slot].drained.arrive();
       release_post();
     }
   }
@@ -257,7 +258,7 @@ class wide_accumulator {
   MLA_DEVICE float& output(int i) { return output_[i / (product_columns / 2)][i % (product_columns / 2)]; }
 
   MLA_DEVICE void release_post() {
-    shared_.math.taken.arrive_as_wave();
+    shared_.math.taken.arrive();
     posts_ ^= 1;
   }
 
