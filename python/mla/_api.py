@@ -94,10 +94,15 @@ def decode(
         out, [tokens, heads, latent], and on request lse, float32 [tokens, heads]. A row that sees no token
         gets 0 and -inf.
     """
-    first, q_rope = _query_parts(q)
-    paging, tables = _tables(cache, pages)
+    # A call's host time is a few microseconds, so the usual arguments pass without a function call each.
+    first, q_rope = (q, None) if type(q) is Tensor and q.ndim == 3 else _query_parts(q)
+    paging, (table, second_table, third_table) = _tables(cache, pages)
+    rows, rope_rows, block_scales, scale = cache._tensors
     tokens, heads, _ = first.shape
     latent = cache.latent
+    if q_scale is not None:
+        q_scale = as_scale("q_scale", q_scale, first)
+    base_two = lse_base != "e" and _is_base_two(lse_base)
     if out is None:
         out = _ops.empty(first, (tokens, heads, latent), (heads * latent, latent, 1), _output_type(first, cache))
     else:
@@ -111,9 +116,9 @@ def decode(
     rank, ranks, shard_lengths = (0, 1, None) if shard is None else shard
     # fmt: off
     _ops.decode(
-        first, q_rope, as_scale("q_scale", q_scale, first), *cache._tensors, *tables, qo_indptr, out, lse, sinks,
-        shard_lengths, rank, ranks, sm_scale, logit_cap or 0.0, causal, num_splits or 0, batch_invariant,
-        _is_base_two(lse_base), False, cache.format, latent, cache.rope, paging, precision, tile,
+        first, q_rope, q_scale, rows, rope_rows, block_scales, scale, table, second_table, third_table, qo_indptr,
+        out, lse, sinks, shard_lengths, rank, ranks, sm_scale, logit_cap or 0.0, causal, num_splits or 0,
+        batch_invariant, base_two, False, cache.format, latent, cache.rope, paging, precision, tile,
     )
     # fmt: on
     return (out, lse) if return_lse and lse is not None else out
@@ -231,8 +236,8 @@ def _tables(cache: Cache, pages: Pages) -> tuple[str, tuple[Tensor, Tensor | Non
 
 
 def _output_type(q: Tensor, cache: Cache) -> torch.dtype:
-    if q.dtype in HALF:
-        return q.dtype
+    if (dtype := q.dtype) in HALF:
+        return dtype
     return torch.float16 if cache.format == "fp16" else torch.bfloat16
 
 
