@@ -10,8 +10,6 @@ AITER_INSTRUCTIONS = {"gfx942": 21.6, "gfx950": 10.9}
 
 # Bars that are not met yet, by (target, config, bar), each with the figure that it must not fall behind.
 SHORTFALLS: dict[tuple[str, str, str], float] = {
-    # The arguments and the schedule outgrow the scalar registers. They go to lanes of a vector register, not to memory.
-    **{(target, name, "SGPR spills"): 96 for target in AITER_INSTRUCTIONS for name in ("bf16", "fp8", "fp8-fast")},
     # Neighbouring lanes of one load ask for the same scale, or the same half of a narrow plane.
     ("gfx942", "mxfp4", "bytes read per token"): 312,
     ("gfx942", "ds_v32-sparse-64-rows", "bytes read per token"): 672,
@@ -35,7 +33,11 @@ class Bar:
 
 
 def of_resources(kernels: list[Kernel]) -> list[Bar]:
-    fields = {"scratch": "private_segment_fixed_size", "VGPR spills": "vgpr_spill_count"}
+    fields = {
+        "scratch": "private_segment_fixed_size",
+        "VGPR spills": "vgpr_spill_count",
+        "SGPR spills": "sgpr_spill_count",
+    }
     return [Bar(name, max(kernel.resources[field] for kernel in kernels), 0) for name, field in fields.items()]
 
 
@@ -46,9 +48,6 @@ def of_main_loop(figures: Figures) -> list[Bar]:
         Bar("workgroups that fit a CU", figures.fitting_workgroups, figures.planned_workgroups, at_least=True),
     ]
     if name in ("bf16", "fp8", "fp8-fast"):
-        bars.append(Bar("SGPR spills", figures.kernel.resources["sgpr_spill_count"], 0))
-        moves = sum(instruction.opcode.startswith(("v_readlane", "v_writelane")) for instruction in figures.loop.hot)
-        bars.append(Bar("SGPR spill moves in the main loop", moves, 0))
         bars.append(Bar("KiB in flight", figures.bytes_in_flight / 1024, 32, at_least=True))
     if name == "fp8-fast":
         limit = AITER_INSTRUCTIONS[figures.chip.target]

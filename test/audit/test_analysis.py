@@ -96,5 +96,7 @@ class Chips(unittest.TestCase):
 
 class Bars(unittest.TestCase):
     def test_a_spill_in_any_kernel_misses_the_bar(self):
-        kernels = [assembly.Kernel("k", {"private_segment_fixed_size": 0, "vgpr_spill_count": n}, []) for n in (0, 1)]
-        self.assertEqual([bar.reaches(bar.limit) for bar in bars.of_resources(kernels)], [True, False])
+        clean = {"private_segment_fixed_size": 0, "vgpr_spill_count": 0, "sgpr_spill_count": 0}
+        for field, reached in (("vgpr_spill_count", [True, False, True]), ("sgpr_spill_count", [True, True, False])):
+            kernels = [assembly.Kernel("k", clean, []), assembly.Kernel("k", clean | {field: 1}, [])]
+            self.assertEqual([bar.reaches(bar.limit) for bar in bars.of_resources(kernels)], reached)

@@ -88,51 +88,80 @@ MLA_DEVICE auto finishing(const decode_args<Config>& args, const piece& piece, V
   };
 }
 
-}  // namespace detail
+/// The arguments and the plan. If they are the kernel's first two parameters, each stage of the work reads
+/// what it needs of them anew: held throughout, they would not fit in an AMD wave's scalar registers.
+template <class Config, bool AreParameters>
+class decode_call {
+ public:
+  MLA_DEVICE decode_call(const decode_args<Config>& args, const decode_plan& plan)
+      : args_(args), plan_(plan) {}
 
-namespace block {
+  [[nodiscard]] MLA_DEVICE const decode_args<Config>& args() const {
+    return AreParameters ? arch::reread_parameter(args_, 0) : args_;
+  }
+  [[nodiscard]] MLA_DEVICE const schedule_plan& plan() const {
+    static_assert(sizeof(decode_args<Config>) % alignof(decode_plan) == 0);
+    return (AreParameters ? arch::reread_parameter(plan_, sizeof(decode_args<Config>)) : plan_).schedule;
+  }
 
-/// The first half of a call. `Rows` is for the library's own kernels; leave it automatic.
-template <class Config, int Rows = automatic>
-class decode {
-  using loop = detail::select_mainloop<Config, detail::arch::compiled_target, Rows>;
-  static constexpr bool compiled = detail::arch::compiled_target != target::none;
+ private:
+  const decode_args<Config>& args_;
+  const decode_plan& plan_;
+};
+
+/// A piece_cursor that holds nothing of the call between pieces.
+template <class Call>
+struct call_cursor {
+  Call call;
+  share rest;
+
+  MLA_DEVICE bool next(piece& result) {
+    piece_cursor cursor(call.args(), call.plan(), rest);
+    const bool found = cursor.next(result);
+    rest = cursor.rest();
+    return found;
+  }
+};
+
+/// See block::decode.
+template <class Config, int Rows, bool AreParameters>
+class decode_block {
+  using loop = select_mainloop<Config, arch::compiled_target, Rows>;
+  static constexpr bool compiled = arch::compiled_target != target::none;
 
  public:
   /// The kernel's launch bounds. They set its registers; the threads to launch are the plan's.
-  static constexpr int max_threads = detail::launch_bound_of<loop>();
+  static constexpr int max_threads = launch_bound_of<loop>();
   static constexpr int workgroups_per_cu = loop::workgroups_per_cu;
 
   /// Takes the launch's dynamic shared memory. Both arguments must outlive the object.
-  MLA_DEVICE decode(const decode_args<Config>& args, const decode_plan& plan)
-      : args_(args),
-        plan_(plan.schedule),
-        shared_(detail::arch::shared_memory<detail::decode_storage<loop>>()) {}
+  MLA_DEVICE decode_block(const decode_args<Config>& args, const decode_plan& plan)
+      : call_(args, plan), shared_(arch::shared_memory<decode_storage<loop>>()) {}
 
   /// Finds this workgroup's share of the batch. Call it once, before anything reads what an earlier kernel
   /// wrote: it is also where a kernel that was allowed to start early waits for the one before it.
   MLA_DEVICE void schedule() {
-    if constexpr (compiled && detail::arch::overlaps_launches) {
+    if constexpr (compiled && arch::overlaps_launches) {
       loop::prepare(shared_.loop);
-      detail::find_share_early(shared_.schedule, args_, plan_);
+      find_share_early(shared_.schedule, call_.args(), call_.plan());
     } else if constexpr (compiled) {
-      share_ = detail::find_share(shared_.schedule, args_, plan_);
+      share_ = find_share(shared_.schedule, call_.args(), call_.plan());
     }
   }
 
   /// Gives query tokens that belong to no request zeros and -inf.
-  MLA_DEVICE void store_padding() const { detail::clear_padding<loop::threads>(args_); }
+  MLA_DEVICE void store_padding() const { clear_padding<loop::threads>(call_.args()); }
 
   /// Calls body(state, piece) for each piece of the share; call it once. `state` is opaque, and its type may
   /// differ between waves that have different jobs. Those run at their own pace, so `body` must be generic
   /// and must hold no workgroup barrier.
   template <class Body>
   MLA_DEVICE void for_each_piece(Body body) {
-    if constexpr (detail::arch::overlaps_launches) {
-      detail::stored_cursor<Config> cursor{args_, plan_, shared_.schedule.first, shared_.schedule.rest};
+    if constexpr (arch::overlaps_launches) {
+      stored_cursor<Config> cursor{call_.args(), call_.plan(), shared_.schedule.first, shared_.schedule.rest};
       loop::run(shared_.loop, cursor, body);
     } else {
-      detail::piece_cursor cursor(args_, plan_, share_);
+      call_cursor<decltype(call_)> cursor{call_, share_};
       loop::run(shared_.loop, cursor, body);
     }
   }
@@ -140,27 +169,29 @@ class decode {
   /// Attends to the piece's tokens. Follow it with exactly one of the three functions below.
   template <class State>
   MLA_DEVICE void attend(State& state, const piece& current) const {
-    loop::attend(state, args_, current);
+    loop::attend(state, call_.args(), current);
   }
 
   /// For a piece with one part: calls visit(result), in some thread, for every four columns of every row.
   template <class State, class Visit>
   MLA_DEVICE void for_each_result(State& state, const piece& current, Visit visit) const {
-    loop::for_each_output(state, args_, current, detail::finishing(args_, current, visit));
+    const decode_args<Config>& args = call_.args();
+    loop::for_each_output(state, args, current, finishing(args, current, visit));
   }
 
   /// For a piece with one part.
   template <class State>
   MLA_DEVICE void store_result(State& state, const piece& current) const {
-    for_each_result(state, current, [&](const result& value) { store(args_, value); });
+    const decode_args<Config>& args = call_.args();
+    for_each_result(state, current, [&](const block::result& value) { block::store(args, value); });
   }
 
   /// For a piece with several parts: leaves it in the workspace for `reduce`.
   template <class State>
   MLA_DEVICE void store_partial(State& state, const piece& current) const {
-    const detail::partial_buffer<Config> partials(args_, plan_);
+    const partial_buffer<Config> partials(call_.args(), call_.plan());
     const int first = current.partial_row(current.part);
-    loop::for_each_output(state, args_, current, [&](int row, float lse) {
+    loop::for_each_output(state, call_.args(), current, [&](int row, float lse) {
       return [&, row, lse](int column, const vec<float, 4>& values) {
         partials.values(partials.place(first + row, column)) = values;
         if (column == 0) partials.lse(partials.place(first + row, 0)) = lse;
@@ -169,53 +200,67 @@ class decode {
   }
 
  private:
-  const decode_args<Config>& args_;
-  const detail::schedule_plan& plan_;
-  detail::decode_storage<loop>& shared_;
-  detail::share share_;  // unless it is in shared memory
+  decode_call<Config, AreParameters> call_;
+  decode_storage<loop>& shared_;
+  share share_;  // unless it is in shared memory
 };
 
-/// The second half of a call, in a later kernel with the same arguments and plan. Launch plan.workgroups
-/// workgroups with this class's `threads` and `shared_bytes`.
-template <class Config>
-class reduce {
+/// See block::reduce.
+template <class Config, bool AreParameters>
+class reduce_block {
  public:
   static constexpr int threads = 256;
-  static constexpr int workgroups_per_cu = detail::arch::overlaps_launches ? 4 : 2;
-  static constexpr int shared_bytes = sizeof(detail::reduce_storage<threads>);
+  static constexpr int workgroups_per_cu = arch::overlaps_launches ? 4 : 2;
+  static constexpr int shared_bytes = sizeof(reduce_storage<threads>);
 
-  MLA_DEVICE reduce(const decode_args<Config>& args, const decode_plan& plan)
-      : args_(args), plan_(plan.schedule) {}
+  MLA_DEVICE reduce_block(const decode_args<Config>& args, const decode_plan& plan) : call_(args, plan) {}
 
   /// Merges this workgroup's share of the requests that were cut, and calls visit(result), in some thread,
   /// for every four columns of it. Call it once.
   template <class Visit>
   MLA_DEVICE void for_each_result(Visit visit) const {
     // Where this kernel starts early, it does so after the decode kernel's own wait: the lengths are final.
-    detail::arch::allow_next_kernel();
-    auto& shared = detail::arch::shared_memory<detail::reduce_storage<threads>>();
+    arch::allow_next_kernel();
+    auto& shared = arch::shared_memory<reduce_storage<threads>>();
+    const share found = find_share(shared.schedule, call_.args(), call_.plan());
+    if (arch::thread_index() == 0) shared.rest = found;
 
-    const detail::share found = detail::find_share(shared.schedule, args_, plan_);
-    if (detail::arch::thread_index() == 0) shared.rest = found;
-    const detail::partial_buffer<Config> partials(args_, plan_);
     // The pieces are listed first, so that nothing but merging is left for when the decode kernel ends.
     MLA_NO_UNROLL
     for (int count = shared.capacity; count == shared.capacity;) {
-      count = shared.list_cut_pieces(args_, plan_);
+      count = shared.list_cut_pieces(call_.args(), call_.plan());
       MLA_NO_UNROLL
       for (int i = 0; i < count; ++i) {
-        detail::merge_slice<threads>(partials, shared.pieces[i],
-                                     detail::finishing(args_, shared.pieces[i], visit));
+        const decode_args<Config>& args = call_.args();
+        merge_slice<threads>(partial_buffer<Config>(args, call_.plan()), shared.pieces[i],
+                             finishing(args, shared.pieces[i], visit));
       }
     }
     // The next kernel waits for this one alone, so this one must not end before the decode kernel.
-    if (detail::arch::workgroup_index() == 0) detail::arch::wait_for_previous_kernel();
+    if (arch::workgroup_index() == 0) arch::wait_for_previous_kernel();
+  }
+
+  /// The same, writing the results to args.out and args.lse.
+  MLA_DEVICE void store_results() const {
+    for_each_result([&](const block::result& value) { block::store(call_.args(), value); });
   }
 
  private:
-  const decode_args<Config>& args_;
-  const detail::schedule_plan& plan_;
+  decode_call<Config, AreParameters> call_;
 };
+
+}  // namespace detail
+
+namespace block {
+
+/// The first half of a call. The public members of detail::decode_block are its interface.
+template <class Config>
+using decode = detail::decode_block<Config, automatic, false>;
+
+/// The second half, in a later kernel with the same arguments and plan. Launch plan.workgroups workgroups
+/// with its `threads` and `shared_bytes`. The public members of detail::reduce_block are its interface.
+template <class Config>
+using reduce = detail::reduce_block<Config, false>;
 
 }  // namespace block
 }  // namespace mla

@@ -6,9 +6,10 @@
 namespace mla::detail {
 
 template <class Config, int Rows>
-MLA_KERNEL((block::decode<Config, Rows>::max_threads), (block::decode<Config, Rows>::workgroups_per_cu)) void
+MLA_KERNEL((decode_block<Config, Rows, true>::max_threads),
+           (decode_block<Config, Rows, true>::workgroups_per_cu)) void
 decode_kernel(const decode_args<Config> args, const decode_plan plan) {
-  block::decode<Config, Rows> workgroup(args, plan);
+  decode_block<Config, Rows, true> workgroup(args, plan);
   workgroup.schedule();
   workgroup.store_padding();
   workgroup.for_each_piece([&](auto& state, const block::piece& piece) {

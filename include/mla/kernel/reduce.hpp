@@ -8,9 +8,7 @@ namespace mla::detail {
 template <class Config>
 MLA_KERNEL(block::reduce<Config>::threads, block::reduce<Config>::workgroups_per_cu) void reduce_kernel(
     const decode_args<Config> args, const decode_plan plan) {
-  block::reduce<Config>(args, plan).for_each_result([&](const block::result& value) {
-    block::store(args, value);
-  });
+  reduce_block<Config, true>(args, plan).store_results();
 }
 
 }  // namespace mla::detail

@@ -6,6 +6,7 @@
 
 #include <hip/hip_runtime.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -66,6 +67,17 @@ MLA_DEVICE void sync_workgroup() { __syncthreads(); }
 MLA_DEVICE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
   __builtin_amdgcn_wave_barrier();
+}
+
+/// The compiler cannot see through the address, so it loads from it where the result is used and not at the
+/// start.
+template <class T>
+MLA_DEVICE const T& reread_parameter(const T& /*value*/, std::size_t offset) {
+  using in_constant = __attribute__((address_space(4))) const unsigned char*;
+  auto* parameters =
+      (in_constant)__builtin_amdgcn_kernarg_segment_ptr();  // NOLINT(*-cast*): across address spaces
+  asm volatile("" : "+s"(parameters));
+  return *(const T*)(parameters + offset);  // NOLINT(*-cast*)
 }
 
 /// No instruction: the compiler's scheduler moves nothing across this point.

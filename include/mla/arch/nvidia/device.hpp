@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -34,6 +35,12 @@ template <class T>
 MLA_DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) unsigned char mla_shared_memory[];
   return *reinterpret_cast<T*>(mla_shared_memory);
+}
+
+/// Instructions take parameters straight from constant memory, so they never hold registers.
+template <class T>
+MLA_DEVICE const T& reread_parameter(const T& value, std::size_t /*offset*/) {
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): never a temporary
 }
 
 MLA_DEVICE int uniform(int x) { return __shfl_sync(~0U, x, 0); }

@@ -68,6 +68,11 @@ void settle(T& /*value*/) {}
 inline void settle_for_matrix(std::uint32_t& /*word*/) {}
 inline void rare_path(sim::site where = sim::site::current()) { sim::enter_rare_path(where); }
 
+template <class T>
+const T& reread_parameter(const T& value, std::size_t /*offset*/) {
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): never a temporary
+}
+
 // ---- Lanes
 
 /// The hardware would take the first lane's value. The callers promise that it is every lane's.
