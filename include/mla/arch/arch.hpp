@@ -7,8 +7,8 @@
 //   workgroup_in_team_order(size)     workgroup_index(), permuted so that each `size` in a row share an L2
 //   sync_workgroup()                  a barrier that orders shared memory
 //   shared_memory<T>()                the launch's dynamic shared memory, aligned to 1024 bytes
-//   reread_parameter(value, offset)   a kernel parameter at that offset, of which earlier reads need not be
-//   kept uniform(x)                        x, which the caller knows to be the same across the wave
+//   reread_parameter(value, offset)   a kernel parameter at that offset; earlier reads of it need not be kept
+//   uniform(x)                        x, which the caller knows to be the same across the wave
 //   shuffle_xor(x, mask)              x of lane ^ mask; the whole wave must call it
 //   exp2(x), log2(x), reciprocal(x), fmax(a, b)      fmax passes over a NaN
 //   pack<T>(low, high)                two floats rounded to nearest even bf16 or fp16, in one word

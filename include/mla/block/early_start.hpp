@@ -9,7 +9,7 @@
 #include "mla/arch/arch.hpp"
 #include "mla/block/schedule.hpp"
 #include "mla/format/format.hpp"
-#include "mla/paging/prefetch.hpp"
+#include "mla/mainloop/prefetch.hpp"
 
 namespace mla::detail {
 

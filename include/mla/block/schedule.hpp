@@ -2,11 +2,10 @@
 //
 // The batch is laid on a line as cells, each as long as its cost, and every team takes an equal stretch of
 // the line: its share. There are three layouts.
-//
 //   stream    A cell is one pass over a request. Shares cut cells wherever they end, which balances any
-//   batch. parts     A request is cut by its own length, and a cell is one part. It goes to the share where
-//   it starts.
-//             This serves fixed split counts and batch invariance.
+//             batch.
+//   parts     A request is cut by its own length, and a cell is one part. It goes to the share where it
+//             starts. This serves fixed split counts and batch invariance.
 //   aligned   Every request has the same number of cells, of length 1. Where lengths are alike this is as
 //             balanced as `stream`, with fewer pieces, and needs no search.
 //

@@ -4,8 +4,10 @@
 //
 //   shape                   the tile, with no `automatic` left; impossible ones fail a static_assert
 //   threads, workgroups_per_cu
-//   launch_threads          optional: a launch bound above `threads`, which leaves registers for another
-//   kernel costs                   what the scheduler needs to know storage                 its shared memory
+//   launch_threads          optional: a launch bound above `threads`, to leave another kernel registers
+//   costs                   what the scheduler needs to know
+//   storage                 its shared memory
+//
 //
 //   prepare(storage)        where launches overlap: set-up that reads no input. A barrier follows it.
 //   run(storage, pieces, body)
@@ -56,7 +58,7 @@ constexpr int launch_bound_of() {
 }
 
 /// The host pass of a GPU compiler, and passes for other GPUs, compile empty kernels. Their launch bound of
-/// one thread is how the host finds out, before a launch, that the program was not compiled for its device.
+/// one thread is how the host finds out that the program was not compiled for its device.
 template <class Config, int Rows>
 struct mainloop<Config, target::none, Rows> {
   static constexpr int threads = 1;

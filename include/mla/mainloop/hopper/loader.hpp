@@ -10,9 +10,9 @@
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/hopper/gather.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
+#include "mla/mainloop/prefetch.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
-#include "mla/paging/prefetch.hpp"
 
 namespace mla::detail::hopper {
 
