@@ -24,6 +24,20 @@ struct decode_storage {
   std::conditional_t<arch::overlaps_launches, early_storage<threads>, schedule_storage<threads>> schedule;
 };
 
+/// A piece_cursor that holds nothing of the call between pieces.
+template <class Call>
+struct call_cursor {
+  Call call;
+  share rest;
+
+  MLA_DEVICE bool next(piece& result) {
+    piece_cursor cursor(call.args(), call.plan(), rest);
+    const bool found = cursor.next(result);
+    rest = cursor.rest();
+    return found;
+  }
+};
+
 template <int Threads>
 struct reduce_storage {
   static constexpr int capacity = 8;
@@ -32,10 +46,10 @@ struct reduce_storage {
   piece pieces[capacity];
 
   /// Fills `pieces` with the next ones of `rest` that have several parts, and returns how many.
-  template <class Config>
-  MLA_DEVICE int list_cut_pieces(const decode_args<Config>& args, const schedule_plan& plan) {
+  template <class Call>
+  MLA_DEVICE int list_cut_pieces(const Call& call) {
     arch::sync_workgroup();
-    piece_cursor cursor(args, plan, rest);
+    call_cursor<Call> cursor{call, rest};
     int count = 0;
     MLA_NO_UNROLL
     for (piece current; count < capacity && cursor.next(current);) {
@@ -44,7 +58,7 @@ struct reduce_storage {
       ++count;
     }
     arch::sync_workgroup();
-    if (arch::thread_index() == 0) rest = cursor.rest();
+    if (arch::thread_index() == 0) rest = cursor.rest;
     return count;
   }
 };
@@ -107,20 +121,6 @@ class decode_call {
  private:
   const decode_args<Config>& args_;
   const decode_plan& plan_;
-};
-
-/// A piece_cursor that holds nothing of the call between pieces.
-template <class Call>
-struct call_cursor {
-  Call call;
-  share rest;
-
-  MLA_DEVICE bool next(piece& result) {
-    piece_cursor cursor(call.args(), call.plan(), rest);
-    const bool found = cursor.next(result);
-    rest = cursor.rest();
-    return found;
-  }
 };
 
 /// See block::decode.
@@ -228,7 +228,7 @@ class reduce_block {
     // The pieces are listed first, so that nothing but merging is left for when the decode kernel ends.
     MLA_NO_UNROLL
     for (int count = shared.capacity; count == shared.capacity;) {
-      count = shared.list_cut_pieces(call_.args(), call_.plan());
+      count = shared.list_cut_pieces(call_);
       MLA_NO_UNROLL
       for (int i = 0; i < count; ++i) {
         const decode_args<Config>& args = call_.args();

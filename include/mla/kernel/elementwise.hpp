@@ -75,11 +75,12 @@ inline constexpr int append_threads = round_up((Config::latent + Config::rope) /
 /// A workgroup writes one token at a time.
 template <class Config, class Input>
 MLA_KERNEL(launch_bound<append_threads<Config>>, 1) void append_kernel(
-    const append_args<Config, Input> args) {
+    const append_args<Config, Input> parameter) {
   follow_previous_kernel();
   const int column = arch::thread_index() * 8;
   const bool active = column < Config::latent + Config::rope;
-  for (int token = arch::workgroup_index(); token < args.tokens; token += arch::workgroup_count()) {
+  for (int token = arch::workgroup_index(); token < parameter.tokens; token += arch::workgroup_count()) {
+    const auto& args = arch::reread_parameter(parameter, 0);
     const row_location row = destination(args, token);
     if (row.state != row_state::present) continue;
     const octet values = active ? new_octet(args, token, column) : octet{};

@@ -115,7 +115,9 @@ constexpr int default_tokens() {
   constexpr int value_registers = Tokens * latent::held_bytes / (Waves * arch::wave_size * 4);
   constexpr bool roomy =
       value_registers <= 64 && (Ops::query_registers <= 80 || output_registers + value_registers <= 160);
-  if constexpr (Tokens == span_tokens || (roomy && layout<Ops, Tokens, Rows, Waves, 2>::fits)) {
+  constexpr bool too_many_scores = Tokens == 128 && output_registers >= 128;
+  if constexpr (Tokens == span_tokens ||
+                (roomy && !too_many_scores && layout<Ops, Tokens, Rows, Waves, 2>::fits)) {
     return Tokens;
   } else {
     return default_tokens<Ops, Rows, Waves, Tokens / 2>();
