@@ -24,7 +24,7 @@
 //
 // runtime.hpp (host):
 //   stream, device_info, query_device(info), launch(kernel, shape, stream, arguments...),
-//   copy_to_host(host, device, bytes, stream), clear(device, bytes, stream)
+//   copy_to_host(host, device, bytes, stream)
 #pragma once
 
 #include "mla/core/platform.hpp"

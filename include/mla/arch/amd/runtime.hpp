@@ -70,8 +70,4 @@ inline status copy_to_host(void* host, const void* device, std::size_t bytes, st
   return to_status(error == hipSuccess ? hipStreamSynchronize(queue) : error, "hipMemcpyAsync");
 }
 
-inline status clear(void* device, std::size_t bytes, stream queue) {
-  return to_status(hipMemsetAsync(device, 0, bytes, queue), "hipMemsetAsync");
-}
-
 }  // namespace mla::detail::arch

@@ -79,8 +79,4 @@ inline status copy_to_host(void* host, const void* device, std::size_t bytes, st
   return to_status(error == cudaSuccess ? cudaStreamSynchronize(queue) : error, "cudaMemcpyAsync");
 }
 
-inline status clear(void* device, std::size_t bytes, stream queue) {
-  return to_status(cudaMemsetAsync(device, 0, bytes, queue), "cudaMemsetAsync");
-}
-
 }  // namespace mla::detail::arch
