@@ -12,6 +12,7 @@
 #include <cstdint>
 
 #include "mla/arch/arch.hpp"
+#include "mla/mainloop/hopper/pipeline.hpp"
 #include "mla/mainloop/hopper/query.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/softmax.hpp"
@@ -208,8 +209,6 @@ class wide_accumulator {
   static constexpr int products = columns / product_columns;
 
  public:
-  static constexpr int arrivals = 2 * arch::warpgroup_size;  // at a tile's `drained`
-
   MLA_DEVICE explicit wide_accumulator(Storage& shared) : shared_(shared) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& /*args*/, const piece& piece) {
@@ -299,5 +298,32 @@ class wide_accumulator {
   int posts_ = 0;  // their parity
   float output_[products][product_columns / 2];
 };
+
+template <class Config>
+struct wide_jobs {
+  static constexpr int rows = wide_rows;
+  static constexpr int waves = 16;
+  using tile = cache_tile<Config, true>;
+  using storage = wide_storage<Config>;
+  static constexpr int reserved_bytes = 1024;
+  static constexpr int arrivals = 2 * arch::warpgroup_size;
+  static constexpr int launch_threads = 512;
+  static constexpr int loader_registers = 96;
+  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 160, .cut = 256, .least_share = 128};
+
+  template <class Storage, class Body>
+  MLA_DEVICE static void run(Storage& shared, int wave, const piece* first, Body& body) {
+    if (wave < 8) {
+      arch::grow_registers<160>();
+      follow<wide_accumulator<Config, Storage>>(shared, first, body);
+    } else {
+      arch::shrink_registers<96>();
+      follow<wide_scorer<Config, Storage>>(shared, first, body);
+    }
+  }
+};
+
+template <class Config>
+using wide_loop = pipeline<Config, wide_jobs<Config>>;
 
 }  // namespace mla::detail::hopper

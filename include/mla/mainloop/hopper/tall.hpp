@@ -6,16 +6,17 @@
 
 #include "mla/arch/arch.hpp"
 #include "mla/format/mxfp4.hpp"
-#include "mla/mainloop/hopper/narrow_products.hpp"
+#include "mla/mainloop/hopper/pipeline.hpp"
 #include "mla/mainloop/hopper/query.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
+#include "mla/mainloop/hopper/tall_products.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
 template <class Config, int Rows>
-struct narrow_storage {
+struct tall_storage {
   using ops = operands<Config>;
   /// Up to 32 rows, the groups take the tiles in turn and join at the end. Above, each takes half of the
   /// rows.
@@ -42,9 +43,9 @@ struct narrow_storage {
 };
 
 template <class Config, class Storage, int TileRows>
-class narrow_math {
+class tall_math {
   using ops = operands<Config>;
-  using memory = narrow_storage<Config, TileRows>;
+  using memory = tall_storage<Config, TileRows>;
   static constexpr bool alternate = memory::alternate;
   static constexpr int group_rows = memory::group_rows;
   static constexpr int own_rows = group_rows / 4;
@@ -52,9 +53,7 @@ class narrow_math {
   using fragment = typename products::fragment;
 
  public:
-  static constexpr int arrivals = (alternate ? 1 : 2) * arch::warpgroup_size;  // at a tile's `drained`
-
-  MLA_DEVICE explicit narrow_math(Storage& shared) : shared_(shared) {}
+  MLA_DEVICE explicit tall_math(Storage& shared) : shared_(shared) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     const logit_scale<Config> to_logit(args, power_of_two(ops::score_unit_exponent));
@@ -307,5 +306,33 @@ class narrow_math {
   softmax_row softmax_[own_rows];
   fragment output_[products::output_tiles];
 };
+
+template <class Config, int Rows>
+struct tall_jobs {
+  static constexpr int rows = Rows;
+  static constexpr int waves = 12;
+  using tile = cache_tile<Config>;
+  using storage = tall_storage<Config, Rows>;
+  static constexpr int reserved_bytes = Rows == 16 ? 3072 : 1024;
+  static constexpr int arrivals = (storage::alternate ? 1 : 2) * arch::warpgroup_size;
+  static constexpr int launch_threads = Rows == 16 ? 512 : 384;
+  static constexpr int loader_registers = Rows == 16 ? 80 : 72;
+  static constexpr loop_costs costs{.granule_log2 = 4,
+                                    .piece = row_layout<Config>::bytes > 1000 && rows == 16 ? 96 : 160,
+                                    .cut = 4 * rows,
+                                    .least_share = rows == 64 ? 128 : 64};
+
+  template <class Storage, class Body>
+  MLA_DEVICE static void run(Storage& shared, int /*wave*/, const piece* first, Body& body) {
+    arch::grow_registers<Rows == 16 ? 152 : 216>();
+    follow<tall_math<Config, Storage, Rows>>(shared, first, body);
+  }
+};
+
+template <class Config, int Rows>
+inline constexpr bool has_tall_loop = fitting_stages<Config, tall_jobs<Config, Rows>> >= 2;
+
+template <class Config, int Rows>
+using tall_loop = pipeline<Config, tall_jobs<Config, Rows>>;
 
 }  // namespace mla::detail::hopper

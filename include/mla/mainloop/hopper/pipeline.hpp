@@ -1,0 +1,95 @@
+// What the Hopper loops share: the last warpgroup loads tiles into a ring in shared memory, and the waves
+// before it do the math. `Math` describes those:
+//
+//   rows, waves             of the tile; the waves include the loader's four
+//   tile, storage           a stage of the ring, and what the math waves keep for themselves
+//   reserved_bytes          shared memory to leave for the pieces, the scheduler and any other kernel
+//   arrivals                at a tile's `drained`
+//   launch_threads          the launch bound, which sets the registers that the jobs share out
+//   loader_registers
+//   costs
+//   run(shared, wave, first, body)   in a math wave: takes its registers and calls follow()
+#pragma once
+
+#include "mla/mainloop/hopper/loader.hpp"
+#include "mla/mainloop/hopper/ring.hpp"
+#include "mla/mainloop/mainloop.hpp"
+
+namespace mla::detail::hopper {
+
+template <class Config, class Math>
+inline constexpr int fitting_stages =
+    (arch::max_shared_bytes - Math::reserved_bytes - static_cast<int>(sizeof(typename Math::storage))) /
+    static_cast<int>(sizeof(typename Math::tile) + sizeof(tile_notes<Config>));
+
+/// Goes through the pieces behind the loader.
+template <class State, class Storage, class Body>
+MLA_DEVICE void follow(Storage& shared, const piece* first, Body& body) {
+  State state(shared);
+  piece_reader reader(shared.pieces, first);
+  if (first == nullptr && !reader.advance()) return;
+  MLA_NO_UNROLL
+  do body(state, *reader.current());
+  while (reader.advance());
+}
+
+template <class Config, class Math>
+struct pipeline {
+ private:
+  static constexpr tile requested = Config::sm_90a_tile;
+  static constexpr int stages =
+      requested.stages != automatic ? requested.stages : min(fitting_stages<Config, Math>, 6);
+
+  static_assert(
+      stages >= 2 && stages <= fitting_stages<Config, Math>,
+      "An sm_90a tile must have at least two stages, and its stages must fit in 227 KiB of shared memory.");
+
+ public:
+  static constexpr tile shape{
+      .tokens = tile_tokens, .rows = Math::rows, .waves = Math::waves, .stages = stages};
+  static constexpr int threads = Math::waves * arch::wave_size;
+  static constexpr int launch_threads = Math::launch_threads;
+  static constexpr int workgroups_per_cu = 1;
+  static constexpr loop_costs costs = Math::costs;
+
+  using storage = shared_storage<Config, typename Math::tile, typename Math::storage, stages>;
+
+  MLA_DEVICE static void prepare(storage& shared) {
+    const int thread = arch::thread_index();
+    if (thread < stages) {
+      MLA_UNROLL
+      for (int section = 0; section < Math::tile::sections; ++section)
+        shared.notes[thread].filled[section].init(loader<Config, storage>::arrivals(section));
+      shared.notes[thread].drained.init(Math::arrivals);
+    }
+    if (thread < piece_slots) {
+      shared.pieces[thread].filled.init(arch::wave_size);
+      shared.pieces[thread].drained.init(threads);
+    }
+    if (thread == 0) shared.math.prepare();
+  }
+
+  template <class Pieces, class Body>
+  MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
+    const int wave = arch::wave_index();
+    if (wave >= Math::waves - 4) {
+      arch::shrink_registers<Math::loader_registers>();
+      loader<Config, storage>(shared).run(pieces, body);
+    } else {
+      Math::run(shared, wave, pieces.first(), body);
+    }
+  }
+
+  template <class State>
+  MLA_DEVICE static void attend(State& state, const decode_args<Config>& args, const piece& piece) {
+    state.attend(args, piece);
+  }
+
+  template <class State, class Visit>
+  MLA_DEVICE static void for_each_output(State& state, const decode_args<Config>& /*args*/,
+                                         const piece& piece, Visit visit) {
+    state.for_each_output(piece, visit);
+  }
+};
+
+}  // namespace mla::detail::hopper
