@@ -1,6 +1,7 @@
 """The public functions. They unpack the views and allocate the results; _ops.py does the rest."""
 
 import math
+from numbers import Integral, Real
 from typing import Literal, TypedDict, overload
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mla import _ops
-from mla._checks import FP8, HALF, as_scale, expect_choice, expect_dtype, expect_pair, expect_tensor
+from mla._checks import FP8, as_scale, expect_choice, expect_dtype, expect_pair, expect_tensor
 from mla._views import BlockTable, Cache, ContextShard, PageList, Rotary, Tile, TopK
 
 Query = Tensor | tuple[Tensor, Tensor]
@@ -46,6 +47,10 @@ def decode(
 def decode(
     q: Query, cache: Cache, pages: Pages, *, sm_scale: float, return_lse: Literal[True], **options: Unpack[_Options]
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def decode(
+    q: Query, cache: Cache, pages: Pages, *, sm_scale: float, return_lse: bool, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def decode(
     q: Query,
     cache: Cache,
@@ -95,30 +100,39 @@ def decode(
         gets 0 and -inf.
     """
     # A call's host time is a few microseconds, so the usual arguments pass without a function call each.
-    first, q_rope = (q, None) if type(q) is Tensor and q.ndim == 3 else _query_parts(q)
-    paging, (table, second_table, third_table) = _tables(cache, pages)
+    first, q_rope = (q, None) if type(q) is Tensor and len(shape := q.shape) == 3 else _query_parts(q)
+    if type(q) is not Tensor:
+        shape = first.shape
+    paging, table_rows, table, second_table, third_table = _tables(cache, pages)
     rows, rope_rows, block_scales, scale = cache._tensors
-    tokens, heads, _ = first.shape
-    latent = cache.latent
     if q_scale is not None:
         q_scale = as_scale("q_scale", q_scale, first)
+    if num_splits is not None:
+        _expect_splits(num_splits)
+    if logit_cap is not None:
+        _expect_logit_cap(logit_cap)
+    if tile is not None:
+        _expect_tile(tile)
+    rank, ranks, shard_lengths = (0, 1, None) if shard is None else _expect_shard(shard)
     base_two = lse_base != "e" and _is_base_two(lse_base)
-    if out is None:
-        out = _ops.empty(first, (tokens, heads, latent), (heads * latent, latent, 1), _output_type(first, cache))
-    else:
-        expect_tensor("out", out)
-    if lse is None and return_lse:
-        lse = _ops.empty(first, (tokens, heads), (heads, 1), torch.float32)
-    if num_splits is not None and not 1 <= num_splits <= 1024:
-        raise ValueError(f"num_splits: expected None or 1 to 1024, got {num_splits}")
-    if logit_cap is not None and not 0 <= logit_cap < math.inf:
-        raise ValueError(f"logit_cap: expected None or a positive finite number, got {logit_cap}")
-    rank, ranks, shard_lengths = (0, 1, None) if shard is None else shard
+    output = None if out is None else expect_tensor("out", out).dtype
+
     # fmt: off
-    _ops.decode(
+    if type(first) is Tensor and not _ops.is_tracing():
+        run, empty, out_layout, lse_layout = _ops.decode_kernel(
+            first.device, shape, first.dtype, output, cache._layout, paging, table_rows, batch_invariant, tile,
+            precision, bool(logit_cap),
+        )
+    else:
+        run, empty, out_layout, lse_layout = _ops.traceable_kernel(first, cache._layout, paging, tile, precision)
+    if out is None:
+        out = empty(*out_layout)
+    if return_lse and lse is None:
+        lse = empty(*lse_layout)
+    run(
         first, q_rope, q_scale, rows, rope_rows, block_scales, scale, table, second_table, third_table, qo_indptr,
         out, lse, sinks, shard_lengths, rank, ranks, sm_scale, logit_cap or 0.0, causal, num_splits or 0,
-        batch_invariant, base_two, False, cache.format, latent, cache.rope, paging, precision, tile,
+        batch_invariant, base_two, False,
     )
     # fmt: on
     return (out, lse) if return_lse and lse is not None else out
@@ -138,14 +152,15 @@ def validate(
     `decode` never follows such an entry, but it cannot raise: it gives that request NaN.
     """
     first, q_rope = _query_parts(q)
-    paging, tables = _tables(cache, pages)
-    rank, ranks, shard_lengths = (0, 1, None) if shard is None else shard
-    out = first.new_empty((*first.shape[:2], cache.latent), dtype=_output_type(first, cache))  # checked, not written
+    paging, _, *tables = _tables(cache, pages)
+    rank, ranks, shard_lengths = (0, 1, None) if shard is None else _expect_shard(shard)
+    run, empty, out_layout, _ = _ops.traceable_kernel(first, cache._layout, paging, None, "accurate")
+    out = empty(*out_layout)  # checked, not written
     # fmt: off
-    _ops.decode(
-        first, q_rope, None, *cache._tensors, *tables, qo_indptr, out, None, None,
-        shard_lengths, rank, ranks, 1.0, 0.0, causal, 1, False,
-        False, True, cache.format, cache.latent, cache.rope, paging, "accurate", None,
+    run(
+        first, q_rope, None, *cache._tensors, *tables, qo_indptr,
+        out, None, None, shard_lengths, rank, ranks, 1.0, 0.0, causal, 1,
+        False, False, True,
     )
     # fmt: on
 
@@ -162,12 +177,14 @@ def append(cache: Cache, latent: Tensor, rope: Tensor | None, slots: Tensor, *, 
     """
     _expect_cache(cache)
     expect_tensor("latent", latent, "tokens", "latent")
+    if rotary is not None and not isinstance(rotary, Rotary):
+        raise TypeError(f"rotary: expected an mla.Rotary, got {type(rotary).__name__}")
     positions, cos, sin, pairing = (None, None, None, "halves") if rotary is None else rotary
     expect_choice("rotary.pairing", pairing, ("interleaved", "halves"))
     if rotary is not None:
         expect_tensor("rotary.positions", positions)
     turn = (positions, cos, sin, pairing == "interleaved")
-    _ops.append(*cache._tensors, latent, rope, slots, *turn, cache.format, cache.latent, cache.rope)
+    _ops.append(*cache._tensors, latent, rope, slots, *turn, *cache._layout[:3])
 
 
 def merge(outs: Tensor, lses: Tensor, lse_base: LseBase = "e", *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -180,9 +197,11 @@ def merge(outs: Tensor, lses: Tensor, lse_base: LseBase = "e", *, out: Tensor | 
         out: where to write the output. It must not overlap `outs`.
     """
     _, tokens, heads, width = expect_tensor("outs", outs, "parts", "tokens", "heads", "width").shape
+    eager = type(outs) is Tensor and not _ops.is_tracing()
+    empty = _ops.quick_allocator(outs.device) if eager else _ops.plain_allocator(outs)
     if out is None:
-        out = _ops.empty(outs, (tokens, heads, width), (heads * width, width, 1), outs.dtype)
-    lse = _ops.empty(outs, (tokens, heads), (heads, 1), torch.float32)
+        out = empty((tokens, heads, width), (heads * width, width, 1), outs.dtype)
+    lse = empty((tokens, heads), (heads, 1), torch.float32)
     _ops.merge(outs, lses, out, lse, _is_base_two(lse_base))
     return out, lse
 
@@ -224,21 +243,50 @@ def _expect_cache(cache: object) -> None:
         raise TypeError(f"cache: expected an mla.Cache, got {type(cache).__name__}")
 
 
-def _tables(cache: Cache, pages: Pages) -> tuple[str, tuple[Tensor, Tensor | None, Tensor | None]]:
-    _expect_cache(cache)
-    if isinstance(pages, PageList):
-        return "page_list", (expect_tensor("pages.indptr", pages.indptr, "batch + 1"), pages[1], pages[2])
+def _tables(cache: Cache, pages: Pages) -> tuple[str, int, Tensor, Tensor | None, Tensor | None]:
+    """The kind of paging, the first table's length, which gives the batch, and the tables."""
+    if type(cache) is not Cache:
+        _expect_cache(cache)
     if isinstance(pages, BlockTable):
-        return "block_table", (expect_tensor("pages.table", pages.table, "batch", "pages"), pages.lengths, None)
+        table, lengths = pages
+        if type(table) is not Tensor or len(shape := table.shape) != 2:
+            shape = expect_tensor("pages.table", table, "batch", "pages").shape
+        return "block_table", shape[0], table, lengths, None
+    if isinstance(pages, PageList):
+        indptr, indices, last_page_len = pages
+        if type(indptr) is not Tensor or len(shape := indptr.shape) != 1:
+            shape = expect_tensor("pages.indptr", indptr, "batch + 1").shape
+        return "page_list", shape[0], indptr, indices, last_page_len
     if isinstance(pages, TopK):
-        return "top_k", (expect_tensor("pages.slots", pages.slots, "tokens", "k"), None, None)
+        return "top_k", expect_tensor("pages.slots", pages.slots, "tokens", "k").shape[0], pages.slots, None, None
     raise TypeError(f"pages: expected an mla.PageList, mla.BlockTable or mla.TopK, got {type(pages).__name__}")
 
 
-def _output_type(q: Tensor, cache: Cache) -> torch.dtype:
-    if (dtype := q.dtype) in HALF:
-        return dtype
-    return torch.float16 if cache.format == "fp16" else torch.bfloat16
+def _expect_splits(splits: object) -> None:
+    if not isinstance(splits, (int, Integral)):
+        raise TypeError(f"num_splits: expected None or an integer, got {type(splits).__name__}")
+    if not 1 <= int(splits) <= 1024:
+        raise ValueError(f"num_splits: expected None or 1 to 1024, got {splits}")
+
+
+def _expect_logit_cap(cap: object) -> None:
+    if not isinstance(cap, (int, float, Real)):
+        raise TypeError(f"logit_cap: expected None or a number, got {type(cap).__name__}")
+    if not 0 <= float(cap) < math.inf:
+        raise ValueError(f"logit_cap: expected None or a positive finite number, got {cap}")
+
+
+def _expect_tile(tile: object) -> None:
+    if not isinstance(tile, Tile):
+        raise TypeError(f"tile: expected an mla.Tile, got {type(tile).__name__}")
+    if not all(type(field) is int and field >= 0 for field in tile):
+        raise ValueError(f"tile: expected integers that are not negative, got {tile}")
+
+
+def _expect_shard(shard: object) -> ContextShard:
+    if not isinstance(shard, ContextShard):
+        raise TypeError(f"shard: expected an mla.ContextShard, got {type(shard).__name__}")
+    return shard
 
 
 def _is_base_two(lse_base: LseBase) -> bool:

@@ -64,6 +64,8 @@ def load(config: Config) -> Callable[..., None]:
         function: Callable[..., None] = tvm_ffi.load_module(str(library)).get_function("run")
     except RuntimeError as failure:
         raise RuntimeError(f"mla could not load {library}. Delete it to have it compiled anew.\n{failure}") from None
+    if config.target == "cpu":
+        return lambda *arguments: function(torch.get_num_threads(), *arguments)
     return function
 
 

@@ -6,7 +6,7 @@ host time than all the rest.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,20 +14,33 @@ from torch import Tensor
 from mla import _configs, _jit
 from mla._checks import FP8, HALF, STORED, UNQUANTIZED, expect_choice, expect_dtype
 
+CacheLayout = tuple[str, int, int, int]  # format, latent, rope, page size
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides, dtype
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _library = torch.library.Library("mla", "DEF")
-_is_compiling = torch.compiler.is_compiling
-_threads = torch.get_num_threads
-# What torch.compile's own code allocates with, on the current GPU. It skips the argument parser and the dispatcher.
-_quick_empty: Callable[..., Tensor] | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_load = functools.cache(_jit.load)
+is_tracing = torch.compiler.is_dynamo_compiling  # Every other tracer passes a subclass of Tensor.
 
 
-def empty(like: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """like.new_empty_strided, in a third of the host time where that can be had."""
-    eager = not _is_compiling() and type(like) is Tensor
-    if eager and _quick_empty and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return _quick_empty(sizes, strides, dtype)
-    return like.new_empty_strided(sizes, strides, dtype=dtype)
+def plain_allocator(like: Tensor) -> Allocator:
+    """Makes tensors on the device of `like`, from sizes, strides and a dtype."""
+    return lambda sizes, strides, dtype: like.new_empty_strided(sizes, strides, dtype=dtype)
+
+
+@functools.cache
+def quick_allocator(device: torch.device) -> Allocator:
+    """The same for eager calls. On a GPU it is what torch.compile's own code uses, at a third of the host time."""
+    on_current_gpu: Allocator | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    index = device.index
+
+    def anywhere(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    if device.type != "cuda" or on_current_gpu is None:
+        return anywhere
+    current = torch._C._cuda_getDevice
+    return lambda sizes, strides, dtype: (on_current_gpu if current() == index else anywhere)(sizes, strides, dtype)
 
 
 def _operator(*mutated: str) -> Callable[[_Function], _Function]:
@@ -42,7 +55,7 @@ def _operator(*mutated: str) -> Callable[[_Function], _Function]:
         registered = getattr(torch.ops.mla, name).default
 
         def call(*arguments: Any) -> None:
-            if _is_compiling() or type(arguments[0]) is not Tensor:
+            if is_tracing() or type(arguments[0]) is not Tensor:
                 registered(*arguments)
             else:
                 function(*arguments)
@@ -52,32 +65,58 @@ def _operator(*mutated: str) -> Callable[[_Function], _Function]:
     return register
 
 
-@functools.cache
-def _decode_function(
+class DecodeKernel(NamedTuple):
+    run: Callable[..., None]  # takes the arguments of `decode` up to `only_validate`
+    empty: Allocator
+    out_layout: Layout
+    lse_layout: Layout
+
+
+def result_layouts(q: Sequence[int], query: torch.dtype, cache: str, latent: int) -> tuple[Layout, Layout]:
+    """Of the output and the LSE that `decode` allocates for a q of that shape and type."""
+    tokens, heads, _ = q
+    output = query if query in HALF else torch.float16 if cache == "fp16" else torch.bfloat16
+    return ((tokens, heads, latent), (heads * latent, latent, 1), output), ((tokens, heads), (heads, 1), torch.float32)
+
+
+@functools.lru_cache(maxsize=4096)
+def decode_kernel(
     device: torch.device,
+    q: torch.Size,
     query: torch.dtype,
-    output: torch.dtype,
-    cache: str,
+    output: torch.dtype | None,
+    cache: CacheLayout,
     paging: str,
-    latent: int,
-    rope: int,
-    heads: int,
-    page_size: int,
-    tile: tuple[int, ...],
+    table_rows: int,
+    batch_invariant: bool,
+    tile: tuple[int, ...] | None,
     precision: str,
     logit_cap: bool,
-) -> Callable[..., None]:
-    same_as_cache = {dtype: name for dtype, name in HALF.items() if name == cache}
+) -> DecodeKernel:
+    """All that follows from the shapes, types and options, worked out once."""
+    name, latent, rope, page_size = cache
+    same_as_cache = {dtype: half for dtype, half in HALF.items() if half == name}
     expect_dtype("q", query, (same_as_cache or HALF) | FP8)
+    out_layout, lse_layout = result_layouts(q, query, name, latent)
+    output = output or out_layout[2]
     expect_dtype("out", output, HALF)
     expect_choice("precision", precision, ("accurate", "fast"))
+    tokens, heads, _ = q
     if not 1 <= heads <= 256:
         raise ValueError(f"q: expected 1 to 256 heads, got {heads}")
     if page_size < 1:
         raise ValueError(f"cache: expected a page size of at least 1, got {page_size}")
-    types = (STORED[query], cache, HALF[output], paging)
-    config = _configs.Decode(_jit.target_of(device), *types, latent, rope, heads, page_size, tile, precision, logit_cap)
-    return _jit.load(config)
+
+    batch = table_rows - (paging == "page_list")
+    # The mean number of query tokens depends on a request's neighbours, so batch invariance goes by heads.
+    queries = 1 if batch_invariant or batch < 1 else -(-tokens // batch) or 1
+    fitting = _configs.tile_rows(heads * queries)
+    shape = (0, fitting, 0, 0) if tile is None else (tile[0], tile[1] or fitting, tile[2], tile[3])
+    types = (STORED[query], name, HALF[output], paging)
+    config = _configs.Decode(
+        _jit.target_of(device), *types, latent, rope, heads, page_size, shape, precision, logit_cap
+    )
+    return DecodeKernel(_load(config), quick_allocator(device), out_layout, lse_layout)
 
 
 @_operator("out", "lse")
@@ -113,22 +152,29 @@ def decode(
     precision: str,
     tile: Sequence[int] | None,
 ) -> None:
-    tokens, heads, _ = q.shape
-    batch = table.shape[0] - (paging == "page_list")
-    # The mean number of query tokens depends on a request's neighbours, so batch invariance goes by heads.
-    queries = 1 if batch_invariant or batch < 1 else -(-tokens // batch) or 1
-    fitting = _configs.tile_rows(heads * queries)
-    shape = (0, fitting, 0, 0) if tile is None else (tile[0], tile[1] or fitting, tile[2], tile[3])
     # fmt: off
-    _decode_function(
-        q.device, q.dtype, out.dtype, cache, paging, latent, rope, heads, rows.shape[1], shape, precision,
-        logit_cap != 0,
-    )(
-        _threads(), q, q_rope, q_scale, rows, rope_rows, block_scales, scale, table, second_table, third_table,
+    decode_kernel(
+        q.device, q.shape, q.dtype, out.dtype, (cache, latent, rope, rows.shape[1]), paging, table.shape[0],
+        batch_invariant, None if tile is None else tuple(tile), precision, logit_cap != 0,
+    ).run(
+        q, q_rope, q_scale, rows, rope_rows, block_scales, scale, table, second_table, third_table,
         qo_indptr, out, lse, sinks, shard_lengths, rank, ranks, sm_scale, logit_cap, causal, splits,
         batch_invariant, base_two, only_validate,
     )
     # fmt: on
+
+
+def traceable_kernel(
+    q: Tensor, cache: CacheLayout, paging: str, tile: Sequence[int] | None, precision: str
+) -> DecodeKernel:
+    """Stands for `decode_kernel` where shapes may be symbols, and leaves the choice to `decode`."""
+    name, latent, rope, _ = cache
+    choices: tuple[Any, ...] = (name, latent, rope, paging, precision, tile)
+
+    def run(*arguments: Any) -> None:
+        decode(*arguments, *choices)
+
+    return DecodeKernel(run, plain_allocator(q), *result_layouts(q.shape, q.dtype, name, latent))
 
 
 @functools.cache
@@ -157,7 +203,7 @@ def append(
     rope: int,
 ) -> None:
     _append_function(rows.device, new_latent.dtype, cache, latent, rope)(
-        _threads(), rows, rope_rows, block_scales, scale, new_latent, new_rope, slots, positions, cos, sin, interleaved
+        rows, rope_rows, block_scales, scale, new_latent, new_rope, slots, positions, cos, sin, interleaved
     )
 
 
@@ -169,7 +215,7 @@ def _merge_function(device: torch.device, dtype: torch.dtype) -> Callable[..., N
 
 @_operator("out", "lse")
 def merge(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor, base_two: bool) -> None:
-    _merge_function(outs.device, outs.dtype)(_threads(), outs, lses, out, lse, base_two)
+    _merge_function(outs.device, outs.dtype)(outs, lses, out, lse, base_two)
 
 
 @functools.cache
@@ -181,4 +227,4 @@ def _quantize_function(device: torch.device, dtype: torch.dtype, output: torch.d
 
 @_operator("out", "dynamic_scale")
 def quantize(values: Tensor, out: Tensor, scale: Tensor | None, dynamic_scale: Tensor | None) -> None:
-    _quantize_function(values.device, values.dtype, out.dtype)(_threads(), values, out, scale, dynamic_scale)
+    _quantize_function(values.device, values.dtype, out.dtype)(values, out, scale, dynamic_scale)

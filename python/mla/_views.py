@@ -32,9 +32,9 @@ class Cache:
         latent: where a row's rope part starts. 512 unless given; a pair says so by its shapes.
     """
 
-    format: str
-    latent: int
-    rope: int
+    __slots__ = ("_layout", "_tensors")
+    # The format, the latent and rope widths, and the page size.
+    _layout: tuple[str, int, int, int]
     # The rows; the rope part and the block scales, unless the rows hold them; the scale.
     _tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -43,17 +43,32 @@ class Cache:
     ) -> None:
         if isinstance(rows, Tensor):
             first, rope_rows = expect_tensor("cache", rows, *_PLANE), None
-            self.latent = 512 if latent is None else latent
-            self.rope = first.shape[2] - self.latent
+            latent = 512 if latent is None else latent
+            rope = first.shape[2] - latent
         else:
             pair = expect_pair("cache", rows)
             first, rope_rows = expect_tensor("cache", pair[0], *_PLANE), expect_tensor("cache.rope", pair[1], *_PLANE)
             expect_dtype("cache.rope", rope_rows.dtype, (first.dtype,))
-            self.latent, self.rope = first.shape[2], rope_rows.shape[2]
             if latent is not None:
-                expect_choice("latent", latent, (self.latent,))
-        expect_dtype("cache", first.dtype, STORED)
-        self._set(STORED[first.dtype], first, rope_rows, None, scale)
+                expect_choice("latent", latent, (first.shape[2],))
+            latent, rope = first.shape[2], rope_rows.shape[2]
+        expect_dtype("cache", dtype := first.dtype, STORED)
+        self._set(STORED[dtype], latent, rope, first, rope_rows, None, scale)
+
+    @property
+    def format(self) -> str:
+        """One of "bf16", "fp16", "fp8_e4m3fn", "fp8_e4m3fnuz", "mxfp4" and "ds_v32"."""
+        return self._layout[0]
+
+    @property
+    def latent(self) -> int:
+        """The latent values in a row."""
+        return self._layout[1]
+
+    @property
+    def rope(self) -> int:
+        """The rope values in a row."""
+        return self._layout[2]
 
     @classmethod
     def mxfp4(cls, codes: Tensor, scales: Tensor, *, scale: Tensor | float | None = None, latent: int = 512) -> Cache:
@@ -61,8 +76,7 @@ class Cache:
         _expect_bytes("cache", codes)
         _expect_bytes("cache.block_scales", scales)
         cache = object.__new__(cls)
-        cache.latent, cache.rope = latent, 2 * codes.shape[2] - latent
-        cache._set("mxfp4", codes, None, scales, scale)
+        cache._set("mxfp4", latent, 2 * codes.shape[2] - latent, codes, None, scales, scale)
         return cache
 
     @classmethod
@@ -84,28 +98,28 @@ class Cache:
             scales_name = "cache.block_scales"
             expect_dtype(scales_name, expect_tensor(scales_name, scales, *_PLANE).dtype, (torch.float32,))
             expect_dtype("cache.rope", expect_tensor("cache.rope", rope_rows, *_PLANE).dtype, (torch.bfloat16,))
-            cache.latent, cache.rope = codes.shape[2], rope_rows.shape[2]
-            cache._set("ds_v32", codes, rope_rows, scales, scale)
+            cache._set("ds_v32", codes.shape[2], rope_rows.shape[2], codes, rope_rows, scales, scale)
         else:
             codes = _expect_bytes("cache", rows)
-            cache.latent, cache.rope = latent, (codes.shape[2] - latent - latent // 32) // 2
-            cache._set("ds_v32", codes, None, None, scale)
+            cache._set("ds_v32", latent, (codes.shape[2] - latent - latent // 32) // 2, codes, None, None, scale)
         return cache
 
     def _set(
         self,
         name: str,
+        latent: int,
+        rope: int,
         rows: Tensor,
         rope_rows: Tensor | None,
         block_scales: Tensor | None,
         scale: Tensor | float | None,
     ) -> None:
-        if self.latent not in LATENT_WIDTHS or self.rope not in ROPE_WIDTHS:
+        if latent not in LATENT_WIDTHS or rope not in ROPE_WIDTHS:
             raise ValueError(
                 f"cache: expected {name} rows of {either(LATENT_WIDTHS)} latent and {either(ROPE_WIDTHS)} rope "
-                f"values, got shape {list(rows.shape)}, which makes latent={self.latent} and rope={self.rope}"
+                f"values, got shape {list(rows.shape)}, which makes latent={latent} and rope={rope}"
             )
-        self.format = name
+        self._layout = (name, latent, rope, rows.shape[1])
         self._tensors = (rows, rope_rows, block_scales, as_scale("cache.scale", scale, rows))
 
 

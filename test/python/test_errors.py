@@ -53,6 +53,17 @@ DECODE_FAULTS = [
     (lambda b: {"precision": "quick"}, ValueError, "precision: expected 'accurate' or 'fast', got 'quick'"),
     (lambda b: {"lse_base": 10}, ValueError, "lse_base: expected 'e' or '2', got '10'"),
     (lambda b: {"shard": mla.ContextShard(2, 2, ints(b.lengths))}, ValueError, "shard.rank: must be from 0 to"),
+    (lambda b: {"shard": 2}, TypeError, "shard: expected an mla.ContextShard, got int"),
+    (lambda b: {"num_splits": "4"}, TypeError, "num_splits: expected None or an integer, got str"),
+    (lambda b: {"logit_cap": torch.ones(1)}, TypeError, "logit_cap: expected None or a number, got Tensor"),
+    (lambda b: {"tile": (64, 16)}, TypeError, "tile: expected an mla.Tile, got tuple"),
+    (lambda b: {"tile": mla.Tile(rows=-1)}, ValueError, "tile: expected integers that are not negative, got Tile(tokens=0, rows=-1"),
+    (lambda b: {"q_scale": "1"}, TypeError, "q_scale: expected a tensor or a number, got str"),
+    (lambda b: {"out": [1]}, TypeError, "out: expected a tensor, got list"),
+    (lambda b: {"lse": 1}, TypeError, "lse: expected a tensor"),
+    (lambda b: {"pages": b.page_list._replace(indptr=b.page_list.indptr[None])}, ValueError, "pages.indptr: expected shape [batch + 1], got [1, 5]"),
+    (lambda b: {"pages": b.block_table._replace(table=None)}, TypeError, "pages.table: expected a tensor, got NoneType"),
+    (lambda b: {"cache": mla.Cache(b.rows[:, :0])}, ValueError, "cache: expected a page size of at least 1, got 0"),
 ]  # fmt: skip
 
 

@@ -90,8 +90,9 @@ def flash_mla_with_kvcache(
         sinks = (None,) * groups if attn_sink is None else attn_sink.chunk(groups)
         results = [attend(*group) for group in zip(q.chunk(groups, 1), k_cache.unbind(2), sinks, strict=True)]
         out, lse = (torch.cat(parts, 1) for parts in zip(*results, strict=True))
-    lse = lse.nan_to_num_(math.nan, math.inf, math.inf).view(batch, queries, heads)
-    return out.view(batch, queries, heads, head_dim_v), lse.transpose(1, 2).contiguous()
+    lse.nan_to_num_(math.nan, math.inf, math.inf)
+    lse = lse.unsqueeze(2) if queries == 1 else lse.view(batch, queries, heads).transpose(1, 2).contiguous()
+    return out.view(batch, queries, heads, head_dim_v), lse
 
 
 def _expect_leading(name: str, tensor: Tensor, *sizes: int) -> Tensor:

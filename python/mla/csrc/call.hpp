@@ -15,6 +15,7 @@
 #include "argument.hpp"
 #include "mla/core/status.hpp"
 #include "mla/mla.hpp"
+#include "workspace.hpp"
 
 namespace mla::python {
 
@@ -38,9 +39,6 @@ inline bool get_device(int& /*index*/) { return true; }
 inline bool set_device(int /*index*/) { return true; }
 #endif
 
-/// Thrown where the FFI already holds the error.
-struct error_already_set {};
-
 inline void raise_unless_ok(const status& result) {
   if (result.ok()) return;
   const bool callers_fault =
@@ -48,18 +46,19 @@ inline void raise_unless_ok(const status& result) {
   throw error{callers_fault ? "ValueError" : "RuntimeError", result.message()};
 }
 
-/// Hands out the arguments in the order in which _ops.py passes them. The first is the number of CPU threads.
-/// The first tensor's device is current from when it is read until the call ends.
+/// Hands out the arguments in the order in which _ops.py passes them. On the CPU, the number of threads comes
+/// first. The first tensor's device is current from when it is read until the call ends.
 class call {
  public:
-  explicit call(std::span<const TVMFFIAny> values) : values_(values), threads_(integer("threads")) {}
+  explicit call(std::span<const TVMFFIAny> values)
+      : values_(values), threads_(MLA_GPU ? 0 : integer("threads")) {}
   call(const call&) = delete;
   call(call&&) = delete;
   call& operator=(const call&) = delete;
   call& operator=(call&&) = delete;
 
   ~call() {
-    if (workspace_ != nullptr) TVMFFIObjectDecRef(workspace_);
+    workspace_.release();
     if (previous_device_ != device_.device_id) set_device(previous_device_);
   }
 
@@ -108,15 +107,10 @@ class call {
 #endif
   }
 
-  /// Takes the workspace from torch's allocator, which orders its reuse by stream and knows about graphs.
   template <class Args>
   void provide_workspace(Args& args) {
     raise_unless_ok(backend::workspace_size(args, args.workspace_bytes));
-    if (args.workspace_bytes == 0) return;
-    auto bytes = static_cast<std::int64_t>(args.workspace_bytes);
-    DLTensor wanted{nullptr, device_, 1, dtype_of<std::uint8_t>(), &bytes, nullptr, 0};
-    if (TVMFFIEnvTensorAlloc(&wanted, &workspace_) != 0) throw error_already_set{};
-    args.workspace = argument("workspace", TVMFFITensorGetDLTensorPtr(workspace_)).data<void>();
+    if (args.workspace_bytes > 0) args.workspace = workspace_.allocate(args.workspace_bytes, device_);
   }
 
  private:
@@ -150,7 +144,7 @@ class call {
   const char* first_tensor_ = nullptr;
   DLDevice device_{kDLCPU, 0};
   int previous_device_ = 0;
-  TVMFFIObjectHandle workspace_ = nullptr;
+  workspace workspace_;
 };
 
 /// The body of a library's one exported function.

@@ -142,9 +142,7 @@ class BatchMLAPagedAttentionWrapper:
             cache = mla.Cache((ckv_cache, kpe_cache))
         else:
             raise ValueError("ckv_scale / ckv_scale_arr / kpe_scale are only valid when kv_data_type is FP8")
-        if lse is None and return_lse:
-            lse = q_nope.new_empty(q_nope.shape[:2], dtype=torch.float32)
-        out = mla.decode(
+        return mla.decode(
             (q_nope, q_pe),
             cache,
             plan.pages,
@@ -154,8 +152,8 @@ class BatchMLAPagedAttentionWrapper:
             lse_base="e" if return_lse_base_on_e else "2",
             out=out,
             lse=lse,
+            return_lse=return_lse,
         )
-        return (out, lse) if return_lse and lse is not None else out
 
     def _fill_reserved(self, tables: dict[str, Tensor]) -> None:
         for name, table in tables.items():
