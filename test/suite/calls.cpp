@@ -193,6 +193,32 @@ TEST_P(AutomaticSplits, WorkspaceDoesNotGrowWithTheBatch) {
   EXPECT_LE(workspace_for(config(), 1 << 20, automatic), workspace_for(config(), 1, automatic));
 }
 
+TEST_P(Calls, AWorkspaceForTheLargestCallServesEverySmallerOne) {
+  for (const int heads : config().heads == dynamic ? ints{5, 16, 24, 128} : ints{config().heads}) {
+    for (const bool invariant : {false, true}) {
+      const auto bytes_for = [&](int batch, int queries) {
+        arguments sizes;
+        sizes.tokens = batch * queries;
+        sizes.batch = config().sparse() ? sizes.tokens : batch;
+        sizes.heads = heads;
+        sizes.splits = config().splits == dynamic ? automatic : config().splits;
+        sizes.batch_invariant = invariant;
+        std::size_t bytes = 0;
+        EXPECT_TRUE(config().workspace_size(sizes, bytes).ok());
+        return bytes;
+      };
+      for (const int batch : {1, 7, 300}) {
+        for (const int queries : range(1, 20)) {
+          ASSERT_LE(bytes_for(batch, queries), bytes_for(batch, queries + 1))
+              << heads << " heads x " << queries;
+          ASSERT_LE(bytes_for(batch, queries), bytes_for(batch + 1, queries))
+              << heads << " heads x " << queries;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(FixedSplits, WorkspaceHoldsOnePartialPerSplitAndRow) {
   const std::size_t heads = config().heads == dynamic ? 16 : config().heads;
   EXPECT_EQ(workspace_for(config(), 10, 7), heads * 10 * 7);

@@ -56,7 +56,8 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
 
   if (plan.max_parts == 0) {
     // Only a share's first and last piece can be cut. The aligned layout fits into the same space.
-    plan.partial_rows = std::int64_t{2} * plan.teams * plan.team_size * tile_rows;
+    // Workgroups that no team holds count too, so that a smaller call never needs more.
+    plan.partial_rows = std::int64_t{2} * resident_workgroups * tile_rows;
     plan.aligned_parts = max(plan.teams / batch, 1);
     // The merge is quickest over a power of two, which is worth a few idle CUs.
     const auto round_parts = static_cast<int>(std::bit_floor(static_cast<unsigned>(plan.aligned_parts)));
