@@ -47,9 +47,9 @@ struct config : mla::default_config {
 /// [heads, latent]. fp8 gets the scale that dynamic quantisation would find.
 template <class Format>
 std::vector<double> attend_through(const inputs& data) {
-  using layout = mla::detail::row_layout<config<Format>>;
-  const support::buffer<std::byte> rows(std::int64_t{length} * layout::bytes);
-  const support::buffer<std::byte> block_scales(std::int64_t{length} * layout::scale_bytes);
+  const support::buffer<std::byte> rows(std::int64_t{length} * mla::packed_row_bytes<config<Format>>);
+  const support::buffer<std::byte> block_scales(std::int64_t{length} *
+                                                mla::packed_scale_bytes<config<Format>>);
   std::vector<std::int32_t> slots(length);
   std::iota(slots.begin(), slots.end(), 0);
   float scale = 1;

@@ -73,13 +73,11 @@ mla::decode_args<Config> args_of(const call& call) {
 }
 
 kernel describe() {
-  using layout = mla::detail::row_layout<config>;
-  const int scale_bytes = layout::inline_scales ? 0 : layout::scale_bytes;
   return {
       .name = MLA_BENCH_NAME(MLA_BENCH_CONFIG),
       .order = config::order,
-      .row_bytes = layout::bytes - scale_bytes,
-      .scale_bytes = scale_bytes,
+      .row_bytes = mla::packed_row_bytes<config>,
+      .scale_bytes = mla::packed_scale_bytes<config>,
       .cache_scale = support::normal_scale<config::cache>,
       .sparse = std::is_same_v<config::paging, mla::top_k>,
       .fill = [](const cache& cache) { support::fill_cache<config>(view_of<config>(cache)); },

@@ -17,9 +17,6 @@ namespace support {
 /// For a config with page_list paging and 16-bit q.
 template <class Config>
 class random_batch {
-  using layout = mla::detail::row_layout<Config>;
-  static constexpr int separate_scale_bytes = layout::inline_scales ? 0 : layout::scale_bytes;
-
  public:
   random_batch(const std::vector<int>& lengths, int heads, int page_size, int queries = 1)
       : batch_(static_cast<int>(lengths.size())),
@@ -40,7 +37,10 @@ class random_batch {
     return args_at([](const auto& values) { return values.data(); });
   }
 
-  [[nodiscard]] double cache_bytes() const { return static_cast<double>(counts_.tokens) * layout::bytes; }
+  [[nodiscard]] double cache_bytes() const {
+    return static_cast<double>(counts_.tokens) *
+           (mla::packed_row_bytes<Config> + mla::packed_scale_bytes<Config>);
+  }
 
   /// Compares the output with the float64 reference, prints the error, and returns whether it is within the
   /// contract. The reference is slow, so a large batch is judged on evenly spaced requests.
@@ -94,8 +94,8 @@ class random_batch {
   int page_size_;
   page_counts counts_;
   buffer<typename Config::query> q_{query_rows() * (Config::latent + Config::rope)};
-  buffer<std::byte> rows_{cache_rows() * (layout::bytes - separate_scale_bytes)};
-  buffer<std::byte> block_scales_{cache_rows() * separate_scale_bytes};
+  buffer<std::byte> rows_{cache_rows() * mla::packed_row_bytes<Config>};
+  buffer<std::byte> block_scales_{cache_rows() * mla::packed_scale_bytes<Config>};
   buffer<float> scale_{std::vector{normal_scale<typename Config::cache>}};
   buffer<std::int32_t> indptr_{counts_.indptr};
   buffer<std::int32_t> indices_ = shuffled_pages(counts_.pages());

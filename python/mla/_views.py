@@ -20,6 +20,7 @@ from mla._checks import (
 )
 
 _PLANE = ("pages", "page_size", "width")
+_V32_SCALE_BYTES = 16  # four float32, or two and padding
 
 
 class Cache:
@@ -101,7 +102,7 @@ class Cache:
             cache._set("ds_v32", codes.shape[2], rope_rows.shape[2], codes, rope_rows, scales, scale)
         else:
             codes = _expect_bytes("cache", rows)
-            cache._set("ds_v32", latent, (codes.shape[2] - latent - latent // 32) // 2, codes, None, None, scale)
+            cache._set("ds_v32", latent, (codes.shape[2] - latent - _V32_SCALE_BYTES) // 2, codes, None, None, scale)
         return cache
 
     def _set(

@@ -50,14 +50,6 @@ std::vector<T> stored_as(const std::vector<float>& values) {
   }
 }
 
-template <class T>
-buffer uploaded(const std::vector<T>& values) {
-  buffer memory(values.size() * sizeof(T), 0xFF, false);
-  std::copy(values.begin(), values.end(), memory.host<T>().begin());
-  memory.upload();
-  return memory;
-}
-
 /// Names the first place where two arrays differ.
 testing::AssertionResult same_bytes(const std::vector<std::uint8_t>& got,
                                     const std::vector<std::uint8_t>& expected);

@@ -47,6 +47,16 @@ def test_append_to_ds_v32():
     assert torch.equal(stored[:, 512:], new[WRITTEN, 512:].double())
 
 
+def test_narrow_ds_v32_rows_are_padded_after_their_scales():
+    new, rows = randn(4, 320), zeros(400, torch.uint8)
+    mla.append(mla.Cache.ds_v32(rows, latent=256), new[:, :256], new[:, 256:], ints(SLOTS))
+    codes, scales, padding, rope = rows.view(16, 400)[KEPT].split([256, 8, 8, 128], -1)
+    latent = codes.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
+    torch.testing.assert_close(latent, new[WRITTEN, :256].float(), rtol=2**-4, atol=2**-15)
+    assert torch.equal(rope.view(torch.bfloat16), new[WRITTEN, 256:])
+    assert not padding.any()
+
+
 @pytest.mark.parametrize(
     ("pairing", "x", "y"), [("interleaved", slice(0, 64, 2), slice(1, 64, 2)), ("halves", slice(32), slice(32, 64))]
 )

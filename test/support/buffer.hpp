@@ -1,6 +1,7 @@
 // Memory of the back end, with a copy on the host and guard bytes on both sides.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -67,5 +68,13 @@ class scratch {
   std::size_t bytes_;
   device_memory device_;
 };
+
+template <class T>
+buffer uploaded(const std::vector<T>& values) {
+  buffer memory(values.size() * sizeof(T), 0xFF, false);
+  std::copy(values.begin(), values.end(), memory.host<T>().begin());
+  memory.upload();
+  return memory;
+}
 
 }  // namespace mla::test

@@ -94,7 +94,7 @@ status call(entry which, const arguments& untyped, const backend::stream& queue)
     case entry::check:
       return api::check(args);
     default:
-      return api::validate(args);
+      return api::validate(args, where(queue));
   }
 }
 

@@ -26,8 +26,9 @@ using named_part = std::pair<plane*, row_part>;
 
 /// One allocation whose rows hold these parts, in order.
 void add_fused(std::deque<buffer>& buffers, const tensor_shape& shape, const std::vector<named_part>& parts) {
+  const std::int64_t alignment = parts.size() > 1 ? 16 : 1;
   std::int64_t row_bytes = 0;
-  for (const auto& [view, part] : parts) row_bytes += part.bytes;
+  for (const auto& [view, part] : parts) row_bytes += detail::round_up<std::int64_t>(part.bytes, alignment);
   if (row_bytes == 0) return;
 
   const bool padded = shape.layout == layout::padded;
@@ -46,7 +47,7 @@ void add_fused(std::deque<buffer>& buffers, const tensor_shape& shape, const std
   for (const auto& [view, part] : parts) {
     const std::int64_t size = part.element_bytes;
     if (part.bytes > 0) *view = {first, outer_stride / size, inner_stride / size, size};
-    first += part.bytes;
+    first += detail::round_up<std::int64_t>(part.bytes, alignment);
   }
 }
 

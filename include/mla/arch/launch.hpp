@@ -6,7 +6,7 @@
 namespace mla::detail::arch {
 
 struct device_info {
-  mla::target target = mla::target::none;
+  detail::target target = detail::target::none;
   int compute_units = 0;
 };
 

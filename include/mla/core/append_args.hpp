@@ -51,22 +51,25 @@ enum class rope_pairing {
 /// A pair (x, y) becomes (x cos - y sin, y cos + x sin), in float.
 struct rotary_embedding {
   rope_pairing pairing = rope_pairing::none;
-  index_array positions;    ///< [tokens]. One outside the tables makes that token's rope part NaN.
-  matrix<const float> cos;  ///< [table_rows, rope / 2]
-  matrix<const float> sin;  ///< [table_rows, rope / 2]
+  index_array positions{};    ///< [tokens]. One outside the tables makes that token's rope part NaN.
+  matrix<const float> cos{};  ///< [table_rows, rope / 2]
+  matrix<const float> sin{};  ///< [table_rows, rope / 2]
   std::int64_t table_rows = 0;
 };
 
 /// Of the config, only `cache`, `latent`, `rope` and `page_size` matter. `Input` is bf16, fp16 or float.
 template <class Config = default_config, class Input = typename Config::output>
 struct append_args {
+  static_assert(detail::wide_float<Input>, "append reads bf16, fp16 or float.");
+
   int tokens = 0;
-  matrix<const Input> latent;  ///< [tokens, latent]; rows start on 16-byte boundaries
-  matrix<const Input> rope;    ///< [tokens, rope]; the same
+  matrix<const Input> latent{};  ///< [tokens, latent]; rows start on 16-byte boundaries
+  matrix<const Input> rope{};    ///< [tokens, rope]; the same
   /// [tokens]: page * page_size + offset, each at most once. -1, and any slot outside the pool, is skipped.
-  index_array slots;
-  cache_view<typename Config::cache, access::write> cache;  ///< values are divided by *cache.scale, if given
-  rotary_embedding rotary;
+  index_array slots{};
+  /// Values are divided by *cache.scale, if given.
+  cache_view<typename Config::cache, access::write> cache{};
+  rotary_embedding rotary{};
 };
 
 }  // namespace mla

@@ -15,8 +15,8 @@ enum class lse_base { e, two };
 /// q as [tokens, heads, latent] and [tokens, heads, rope].
 template <class T>
 struct query_view {
-  tensor<const T> latent;
-  tensor<const T> rope;
+  tensor<const T> latent{};
+  tensor<const T> rope{};
   const float* scale = nullptr;  ///< one value, read on the device; null means 1
 };
 
@@ -36,23 +36,23 @@ struct decode_args {
   int tokens = 0;  ///< query tokens in q, out and lse, padding included
   int heads = Config::heads;
 
-  query_view<typename Config::query> q;
+  query_view<typename Config::query> q{};
   /// [batch + 1]: request b owns query tokens qo_indptr[b] to qo_indptr[b + 1] - 1, and those from
   /// qo_indptr[batch] on are padding. Null means that each request owns tokens / batch of them.
   const std::int32_t* qo_indptr = nullptr;
-  cache_view<typename Config::cache> cache;
-  typename Config::paging pages;
-  context_shard shard;
+  cache_view<typename Config::cache> cache{};
+  typename Config::paging pages{};
+  context_shard shard{};
 
-  tensor<typename Config::output> out;  ///< [tokens, heads, latent]
-  float* lse = nullptr;                 ///< [tokens, heads], contiguous; optional
+  tensor<typename Config::output> out{};  ///< [tokens, heads, latent]
+  float* lse = nullptr;                   ///< [tokens, heads], contiguous; optional
   mla::lse_base lse_base = mla::lse_base::e;
 
   float sm_scale = detail::not_a_number;  ///< must be set: a wrong default would be silent
   bool causal = true;                     ///< of Q query tokens and L cached, query i sees tokens 0 to L-Q+i
   float logit_cap = 0;                    ///< with Config::logit_cap: s becomes cap * tanh(s / cap)
-  const float* sinks =
-      nullptr;  ///< [heads], optional: out is scaled by 1 / (1 + exp(sink - lse)); lse is not
+  /// [heads], optional: out is scaled by 1 / (1 + exp(sink - lse)), and lse is not.
+  const float* sinks = nullptr;
 
   /// The most parts that a request is cut into, or `automatic` to balance the batch over the device.
   int splits = Config::splits == dynamic ? automatic : Config::splits;

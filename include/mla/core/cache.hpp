@@ -11,7 +11,10 @@ namespace detail {
 
 /// Each file in format/ specialises this. format/format.hpp lists the members.
 template <class Format>
-struct format;
+struct format {
+  static_assert(!std::is_same_v<Format, Format>,
+                "Config::cache must be bf16, fp16, an fp8 type, mxfp4 or ds_v32.");
+};
 
 }  // namespace detail
 
@@ -24,9 +27,9 @@ struct cache_view {
   template <class T>
   using plane = tensor<std::conditional_t<Access == access::read, const T, T>>;
 
-  plane<typename detail::format<Format>::latent_type> latent;
-  plane<typename detail::format<Format>::rope_type> rope;
-  plane<typename detail::format<Format>::scale_type> block_scales;  ///< mxfp4 and ds_v32 only
+  plane<typename detail::format<Format>::latent_type> latent{};
+  plane<typename detail::format<Format>::rope_type> rope{};
+  plane<typename detail::format<Format>::scale_type> block_scales{};  ///< mxfp4 and ds_v32 only
   int pages = 0;
   int page_size = 0;
   const float* scale = nullptr;  ///< one value, read on the device; null means 1

@@ -20,17 +20,19 @@ struct part_lses {
 /// with only empty parts gets 0 and -inf. The results must not overlap the inputs.
 template <class T>
 struct merge_args {
+  static_assert(detail::wide_float<T>, "merge takes bf16, fp16 or float.");
+
   int parts = 0;
   int tokens = 0;
   int heads = 0;
   int width = default_config::latent;  ///< a multiple of 8
 
-  tensor<const T> outs;          ///< [tokens, heads, width] of part 0; rows start on 16-byte boundaries
+  tensor<const T> outs{};        ///< [tokens, heads, width] of part 0; rows start on 16-byte boundaries
   std::int64_t part_stride = 0;  ///< elements from one part of `outs` to the next
-  part_lses lses;
+  part_lses lses{};
   mla::lse_base lse_base = mla::lse_base::e;  ///< of `lses` and of `lse`
 
-  tensor<T> out;         ///< [tokens, heads, width]
+  tensor<T> out{};       ///< [tokens, heads, width]
   float* lse = nullptr;  ///< [tokens, heads], contiguous; optional
 };
 

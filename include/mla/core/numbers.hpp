@@ -34,6 +34,9 @@ concept half_float = std::is_same_v<T, bf16> || std::is_same_v<T, fp16>;
 template <class T>
 concept fp8_float = std::is_same_v<T, fp8_e4m3fn> || std::is_same_v<T, fp8_e4m3fnuz>;
 
+template <class T>
+concept wide_float = half_float<T> || std::is_same_v<T, float>;
+
 /// The magnitude of a small float with subnormals: exponent bits above `MantissaBits` mantissa bits.
 template <int MantissaBits, int Bias>
 struct minifloat {

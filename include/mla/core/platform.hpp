@@ -1,6 +1,11 @@
 // Names the compiler and the GPU targets, and spells function attributes for each compiler.
 #pragma once
 
+// An empty row's LSE is -inf and a corrupt request's result NaN, so a compiler must not assume them away.
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "mla computes with infinities and NaN. Drop -ffast-math here, or add -fno-finite-math-only after it."
+#endif
+
 // MLA_HIP or MLA_CUDA is 1 in a translation unit that can hold kernels. The wave simulator under test/
 // defines MLA_SIMULATOR to run the HIP code through a host compiler.
 #if defined(__HIP__) || defined(MLA_SIMULATOR)
@@ -25,6 +30,7 @@
 #define MLA_KERNEL(threads, workgroups_per_cu)
 #endif
 
+// These three are private.
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define MLA_DEVICE_PASS 1
 #define MLA_UNROLL _Pragma("unroll")
@@ -35,9 +41,9 @@
 #define MLA_NO_UNROLL
 #endif
 
-namespace mla {
+namespace mla::detail {
 
 /// The GPUs that have a main loop.
 enum class target { none, gfx942, gfx950, sm_90a };
 
-}  // namespace mla
+}  // namespace mla::detail

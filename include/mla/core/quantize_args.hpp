@@ -12,6 +12,9 @@ namespace mla {
 /// `Out` is either fp8. Set exactly one of `scale` and `dynamic_scale`.
 template <class In, class Out>
 struct quantize_args {
+  static_assert(detail::wide_float<In>, "quantize reads bf16, fp16 or float.");
+  static_assert(detail::fp8_float<Out>, "quantize writes fp8_e4m3fn or fp8_e4m3fnuz.");
+
   const In* input = nullptr;  ///< [count]
   Out* output = nullptr;      ///< [count]; must not overlap the input
   std::int64_t count = 0;

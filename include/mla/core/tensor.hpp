@@ -27,4 +27,14 @@ struct tensor {
   }
 };
 
+/// A pointer to another library's type of the same bits, such as __nv_bfloat16, __half or at::BFloat16, or to
+/// void, as a pointer to T. It keeps const, and refuses a type of another size.
+template <class T, class From>
+MLA_HOST_DEVICE auto* pointer_cast(From* pointer) {
+  if constexpr (!std::is_void_v<From>) {
+    static_assert(sizeof(From) == sizeof(T), "pointer_cast needs two types of the same size.");
+  }
+  return reinterpret_cast<std::conditional_t<std::is_const_v<From>, const T, T>*>(pointer);
+}
+
 }  // namespace mla

@@ -4,14 +4,16 @@
 #include <cstddef>
 #include <cstring>
 
+#include "mla/cpu/threads.hpp"
 #include "mla/device/table_rules.hpp"
 
 namespace mla::cpu {
 
 /// Applies the rules of `check`, except those for the workspace, and then reads the offsets, lengths and page
-/// ids that `decode` would read. Names the first request and entry at fault.
+/// ids that `decode` would read. Names the first request and entry at fault. It needs only one thread.
 template <class Config>
-status validate(const decode_args<Config>& args) {
+status validate(const decode_args<Config>& args, int threads = automatic) {
+  if (const status checked = detail::check_threads(threads); !checked.ok()) return checked;
   const auto copy = [](void* host, const void* source, std::size_t bytes, void* /*context*/) {
     std::memcpy(host, source, bytes);
     return status{};

@@ -33,8 +33,12 @@ constexpr void check_row_config() {
                 "Config::page_size must be mla::dynamic or at least 1.");
 }
 
+template <class T, class... Choices>
+concept one_of = (std::is_same_v<T, Choices> || ...);
+
+/// Its result type is deduced, so that a compiler gives these sentences before any other error.
 template <class Config>
-constexpr void check_config() {
+constexpr auto check_config() {
   using query = typename Config::query;
   using cache = typename Config::cache;
   static_assert(half_float<query> || fp8_float<query>, "Config::query must be bf16, fp16 or an fp8 type.");
@@ -42,6 +46,8 @@ constexpr void check_config() {
   static_assert(!(half_float<query> && half_float<cache>) || std::is_same_v<query, cache>,
                 "A 16-bit query and a 16-bit cache must have the same type.");
   check_row_config<Config>();
+  static_assert(one_of<typename Config::paging, page_list, block_table, top_k>,
+                "Config::paging must be page_list, block_table or top_k.");
   static_assert(Config::heads == dynamic || (Config::heads >= 1 && Config::heads <= max_heads),
                 "Config::heads must be mla::dynamic or from 1 to 256.");
   static_assert(Config::splits >= dynamic && Config::splits <= max_splits,
@@ -198,6 +204,7 @@ status check_options(const decode_args<Config>& args) {
 /// Everything but the workspace and the device.
 template <class Config>
 status check_arguments(const decode_args<Config>& args) {
+  check_config<Config>();
   if (const status sizes = check_sizes(args); !sizes.ok()) return sizes;
   return first_failure({
       check_queries(args),

@@ -8,7 +8,6 @@
 #include "mla/core/merge_args.hpp"
 #include "mla/core/quantize_args.hpp"
 #include "mla/device/check.hpp"
-#include "mla/elementwise/octet.hpp"
 
 namespace mla::detail {
 
@@ -25,8 +24,6 @@ inline status check_indices(const index_array& indices, bool needed, const char*
 /// All that the size of the workspace depends on.
 template <class In, class Out>
 constexpr status check_sizes(const quantize_args<In, Out>& args) {
-  static_assert(wide_float<In>, "quantize reads bf16, fp16 or float.");
-  static_assert(fp8_float<Out>, "quantize writes fp8_e4m3fn or fp8_e4m3fnuz.");
   return require(args.count >= 0 && args.count <= std::int64_t{1} << 48, "count", "must be from 0 to 2^48");
 }
 
@@ -77,7 +74,6 @@ status check_rotary(const rotary_embedding& rotary, int tokens) {
 
 template <class Config, class Input>
 status check_arguments(const append_args<Config, Input>& args) {
-  static_assert(wide_float<Input>, "append reads bf16, fp16 or float.");
   check_row_config<Config>();
   using layout = row_layout<Config>;
   const auto& cache = args.cache;
@@ -101,7 +97,6 @@ status check_arguments(const append_args<Config, Input>& args) {
 
 template <class T>
 status check_arguments(const merge_args<T>& args) {
-  static_assert(wide_float<T>, "merge takes bf16, fp16 or float.");
   const std::int64_t rows = std::int64_t{args.tokens} * args.heads;
   const bool reads = args.parts > 0 && rows > 0;
   return first_failure({

@@ -6,14 +6,11 @@
 
 #include "mla/arch/arch.hpp"
 #include "mla/device/dispatch.hpp"
+#include "mla/device/stream.hpp"
 #include "mla/kernel/decode.hpp"
 #include "mla/kernel/reduce.hpp"
 
 namespace mla {
-
-/// hipStream_t or cudaStream_t.
-using stream = detail::arch::stream;
-
 namespace detail {
 
 template <int Rows, class Config>

@@ -7,6 +7,7 @@
 
 #include "mla/arch/arch.hpp"
 #include "mla/device/check_elementwise.hpp"
+#include "mla/device/stream.hpp"
 #include "mla/kernel/elementwise.hpp"
 
 namespace mla {
@@ -45,7 +46,7 @@ status workspace_size(const quantize_args<In, Out>& args, std::size_t& bytes) {
 
 /// One launch, or two where it needs a workspace.
 template <class In, class Out>
-status quantize(const quantize_args<In, Out>& args, detail::arch::stream queue = nullptr) {
+status quantize(const quantize_args<In, Out>& args, stream queue = nullptr) {
   if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
   const int searching = detail::searching_workgroups(args);
   const status fits = detail::check_workspace(args, static_cast<std::size_t>(searching) * sizeof(float));
@@ -66,7 +67,7 @@ status quantize(const quantize_args<In, Out>& args, detail::arch::stream queue =
 
 /// One launch.
 template <class Config, class Input>
-status append(const append_args<Config, Input>& args, detail::arch::stream queue = nullptr) {
+status append(const append_args<Config, Input>& args, stream queue = nullptr) {
   if (const status checked = detail::check_arguments(args); !checked.ok() || args.tokens == 0) return checked;
   const int workgroups = detail::min(args.tokens, detail::max_workgroups);
   return detail::arch::launch(detail::append_kernel<Config, Input>,
@@ -75,7 +76,7 @@ status append(const append_args<Config, Input>& args, detail::arch::stream queue
 
 /// One launch.
 template <class T>
-status merge(const merge_args<T>& args, detail::arch::stream queue = nullptr) {
+status merge(const merge_args<T>& args, stream queue = nullptr) {
   if (const status checked = detail::check_arguments(args); !checked.ok() || args.tokens == 0) return checked;
   return detail::arch::launch(detail::merge_kernel<T>,
                               detail::octet_grid(detail::octet_count(args), detail::max_workgroups), queue,

@@ -9,9 +9,6 @@
 
 namespace mla::detail {
 
-template <class T>
-concept wide_float = half_float<T> || std::is_same_v<T, float>;
-
 /// `first` is aligned to 16 bytes.
 template <wide_float T>
 MLA_HOST_DEVICE octet load_octet(const T* first) {

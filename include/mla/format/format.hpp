@@ -72,6 +72,8 @@ struct row_layout : format<typename Config::cache> {
   static constexpr int scale_count = base::scale_block == 0 ? 0 : scaled_values / max(base::scale_block, 1);
   static constexpr int scale_bytes = scale_count * static_cast<int>(sizeof(typename base::scale_type));
   static constexpr int bytes = latent_bytes + rope_bytes + scale_bytes;
+  /// Where a packed row's rope part starts. Padding after the scales keeps it on a 16-byte boundary.
+  static constexpr int rope_offset = latent_bytes + (base::inline_scales ? round_up(scale_bytes, 16) : 0);
 };
 
 }  // namespace mla::detail

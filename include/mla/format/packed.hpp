@@ -10,6 +10,17 @@
 #include "mla/format/format.hpp"
 
 namespace mla {
+
+/// The bytes of one token in a packed cache.
+template <class Config>
+inline constexpr int packed_row_bytes =
+    detail::row_layout<Config>::rope_offset + detail::row_layout<Config>::rope_bytes;
+
+/// The bytes of one token in the second tensor of a packed mxfp4 cache; 0 for the other formats.
+template <class Config>
+inline constexpr int packed_scale_bytes =
+    detail::row_layout<Config>::inline_scales ? 0 : detail::row_layout<Config>::scale_bytes;
+
 namespace detail {
 
 /// The plane that starts `offset` bytes into rows of `row_bytes`.
@@ -27,10 +38,9 @@ constexpr cache_view<typename Config::cache, Access> packed_cache(Void* rows, in
                                                                   Void* block_scales) {
   using layout = row_layout<Config>;
   using scale_type = typename layout::scale_type;
-  const int rope_offset = layout::latent_bytes + (layout::inline_scales ? layout::scale_bytes : 0);
-  const int row_bytes = rope_offset + layout::rope_bytes;
+  constexpr int row_bytes = packed_row_bytes<Config>;
   return {.latent = packed_plane<typename layout::latent_type>(rows, 0, row_bytes, page_size),
-          .rope = packed_plane<typename layout::rope_type>(rows, rope_offset, row_bytes, page_size),
+          .rope = packed_plane<typename layout::rope_type>(rows, layout::rope_offset, row_bytes, page_size),
           .block_scales = layout::inline_scales
                               ? packed_plane<scale_type>(rows, layout::latent_bytes, row_bytes, page_size)
                               : packed_plane<scale_type>(block_scales, 0, layout::scale_bytes, page_size),

@@ -25,7 +25,7 @@ cache_view<typename Config::cache, Access> read_cache(call& from) {
   const argument scales = from.optional_tensor("cache.block_scales");
   const argument scale = from.optional_tensor("cache.scale");
 
-  const int rope_offset = layout::latent_bytes + (scales ? 0 : layout::scale_bytes);
+  const int rope_offset = scales ? layout::latent_bytes : layout::rope_offset;
   const int row_bytes = rope_offset + (rope ? 0 : layout::rope_bytes);
   rows.expect_shape({any, any, row_bytes / rows.element_bytes()}, "pages, page_size, row");
   const int pages = rows.size(0);

@@ -92,11 +92,7 @@ void decode(call& from) {
   args.lse_base = from.flag("lse_base") ? lse_base::two : lse_base::e;
 
   if (from.flag("validate")) {
-#if MLA_GPU
     raise_unless_ok(backend::validate(args, from.executor()));
-#else
-    raise_unless_ok(backend::validate(args));
-#endif
     return;
   }
   from.provide_workspace(args);

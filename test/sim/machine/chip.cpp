@@ -2,7 +2,7 @@
 #include "sim/control.hpp"
 
 #ifdef __gfx950__
-const mla::target mla::sim::chip = mla::target::gfx950;
+const mla::sim::target mla::sim::chip = mla::sim::target::gfx950;
 #else
-const mla::target mla::sim::chip = mla::target::gfx942;
+const mla::sim::target mla::sim::chip = mla::sim::target::gfx942;
 #endif

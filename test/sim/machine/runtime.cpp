@@ -85,7 +85,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
   } else if (attribute == hipDeviceAttributeComputeCapabilityMajor) {
     *value = 9;
   } else {
-    *value = mla::sim::chip == mla::target::gfx942 ? 4 : 5;
+    *value = mla::sim::chip == mla::sim::target::gfx942 ? 4 : 5;
   }
   return hipSuccess;
 }

@@ -11,6 +11,8 @@
 
 namespace mla::sim {
 
+using detail::target;
+
 /// One per program; machine/chip.cpp defines it.
 extern const target chip;
 
