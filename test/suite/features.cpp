@@ -1,7 +1,6 @@
 // Sparse tables, context shards, batch invariance, sinks and the logit cap.
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <limits>
 
 #include "suite/suite.hpp"
@@ -80,33 +79,8 @@ TEST_P(Shards, NeedNoLengthsWithoutTheCausalMask) {
 }
 
 TEST_P(Shards, MergedEqualTheWhole) {
-  spec description{.lengths = {sized(100, 300, 3000), 2}, .queries = {4, 2}, .heads = 3};
-  problem whole = make(description);
-  ASSERT_TRUE(whole.decodes_right());
-  std::deque<problem> shards;
-  description.ranks = 3;
-  for (description.rank = 0; description.rank < description.ranks; ++description.rank) {
-    ASSERT_TRUE(shards.emplace_back(config(), description).run());
-  }
-
-  // Each side may be as far from the truth as the contract allows.
-  double squared_error = 0;
-  double squared_norm = 0;
-  for (int token = 0; token < whole.args.tokens; ++token) {
-    for (int head = 0; head < whole.args.heads; ++head) {
-      double sum = 0;
-      for (const problem& shard : shards) sum += std::exp(shard.lse(token, head));
-      ASSERT_NEAR(std::log(sum), whole.lse(token, head), config().fast ? 0.2 : 2e-3);
-      for (int column = 0; column < config().latent; ++column) {
-        double merged = 0;
-        for (const problem& shard : shards)
-          merged += std::exp(shard.lse(token, head)) / sum * shard.out(token, head, column);
-        squared_error += std::pow(merged - whole.out(token, head, column), 2);
-        squared_norm += merged * merged;
-      }
-    }
-  }
-  EXPECT_LE(std::sqrt(squared_error / squared_norm), config().fast ? 12e-2 : 8e-3);
+  const spec description{.lengths = {sized(100, 300, 3000), 2}, .queries = {4, 2}, .heads = 3};
+  EXPECT_TRUE(shards_merge_into_the_whole(config(), description, 3));
 }
 
 TEST_P(Invariance, ARequestHasTheSameBitsInAnyBatch) {

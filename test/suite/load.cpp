@@ -1,7 +1,6 @@
 // Sizes and crowding far beyond the usual. These need about 40 GiB of device memory and minutes, so they run
 // only if MLA_TEST_LOAD=1.
 #include <algorithm>
-
 #include <cmath>
 #include <deque>
 #include <thread>
@@ -13,6 +12,7 @@ namespace mla::test {
 namespace {
 
 MLA_SUITE(Load, environment_number("MLA_TEST_LOAD") == 1U);
+MLA_SUITE(LoadOfPages, environment_number("MLA_TEST_LOAD") == 1U && !c.sparse() && c.page_size == dynamic);
 
 TEST_P(Load, PoolOver32GiB) {
   problem far = make({.lengths = ints(34, 1)});
@@ -35,6 +35,24 @@ TEST_P(Load, OneRequestOfFourMillionTokens) {
   ASSERT_TRUE(decoded.run());
   EXPECT_TRUE(config().fast ? has_result(decoded, 0, 1, std::log(length))
                             : has_result(decoded, 0, 2.5, std::log(2 * length)));
+}
+
+TEST_P(LoadOfPages, TheLongestRequest) {
+  // Its table names one page over and over. V is 1 and 3 in turn, at equal logits.
+  constexpr int page_size = 1024;
+  const int length = sized(1 << 13, 1 << 20, 1 << 30);
+  problem call = make(crafted({.lengths = {page_size}, .page_size = page_size},
+                              [](int, int token) { return static_cast<float>(1 + (token % 2 * 2)); }));
+  const buffer entries = uploaded(ints(length / page_size, call.entries[0]));
+  const buffer offsets = uploaded(ints{0, length / page_size, length});
+  call.upload();
+  arguments args = call.on_device();
+  const auto* words = offsets.device<std::int32_t>();
+  args.page_list = {words, entries.device<std::int32_t>(), length / page_size, nullptr};
+  args.block_table = {entries.device<std::int32_t>(), length / page_size, 0, words + 2};
+  ASSERT_EQ(config().call(entry::decode, args, call.stream()).message(), "success");
+  ASSERT_TRUE(call.download());
+  EXPECT_TRUE(has_result(call, 0, 2, std::log(length)));
 }
 
 TEST_P(Load, BatchOf65536) {
@@ -73,9 +91,9 @@ TEST_P(Load, HundredThousandReplaysWithChangingLengths) {
                            call.stream());
     }
   });
-  for (int replay = 0; replay < sized(2, 20, 100000 / steps); ++replay) {
+  for (int replay = 0; replay < sized(2, 20, 100000); ++replay) {
     graph.replay();
-    if (replay % 8 != 1) continue;
+    if (replay % 32 != 1) continue;
     kept.download();
     ASSERT_TRUE(std::ranges::equal(kept.host(), expected)) << "replay " << replay;
   }

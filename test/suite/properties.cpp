@@ -53,8 +53,31 @@ void draw_options(generator& random, spec& drawn) {
   if (random.one_in(4)) drawn.sinks = {0, 5, -2};
 }
 
+/// A request's first or last token outweighs each of the others by about e^gap, and they alone make up 128
+/// columns.
+void draw_faint_tail(generator& random, spec& drawn) {
+  const float gap = random.pick({8.0F, 12.0F, 16.0F});
+  const bool late = random.one_in(2);
+  drawn.sm_scale = gap / 4;
+  drawn.logit_cap = 1e4F;
+  drawn.q_scale = drawn.cache_scale = std::nullopt;
+  drawn.edit_query = [](int, int, int, std::span<float> values) {
+    for (float& value : values) value /= 128;
+    values.back() = 2;
+  };
+  drawn.edit_row = [late, lengths = drawn.lengths](int request, int token, std::span<float> values) {
+    const bool dominant = token == (late ? lengths[request] - 1 : 0);
+    if (dominant) std::ranges::fill(values.first(128), 0.0F);
+    values.back() = dominant ? 2 : 0;
+  };
+}
+
 void draw_hard_values(generator& random, spec& drawn) {
-  const int kind = random.between(0, 3);
+  const int kind = random.between(0, 4);
+  if (kind == 4) {
+    draw_faint_tail(random, drawn);
+    return;
+  }
   const int period = random.between(30, 300);
   if (kind == 0) drawn.sm_scale = random.pick({1.0F, 40.0F});
   drawn.edit_row = [=](int request, int token, std::span<float> values) {
@@ -78,7 +101,7 @@ std::string how_to_repeat(const config& kind, std::uint64_t seed, const spec& dr
   return text.str();
 }
 
-TEST_P(Properties, RandomProblemsAreRightValidAndIndependentOfPageOrder) {
+TEST_P(Properties, RandomProblemsAreRightAndKeepTheInvariants) {
   const std::uint64_t first = environment_number("MLA_TEST_SEED").value_or(0);
   const std::uint64_t cases = environment_number("MLA_TEST_CASES").value_or(sized(6, 12, 24));
   for (std::uint64_t seed = first; seed < first + cases; ++seed) {
@@ -96,6 +119,9 @@ TEST_P(Properties, RandomProblemsAreRightValidAndIndependentOfPageOrder) {
     decoded.args.lse_base = base;
     ASSERT_TRUE(decoded.decodes_right()) << repeat;
     ASSERT_TRUE(decoded.enqueue(entry::validate)) << repeat;
+    if (!config().sparse() && !drawn.edit_row && random.one_in(8)) {
+      ASSERT_TRUE(shards_merge_into_the_whole(config(), drawn, random.between(2, 4))) << repeat;
+    }
     if (decoded.args.tokens == 0 || !random.one_in(4)) continue;
 
     ++drawn.page_seed;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 
 #include "support/values.hpp"
 
@@ -80,6 +81,45 @@ testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int
   }
   const status result = small.config().call(entry::decode, args, small.stream());
   return result.ok() ? small.download() : testing::AssertionFailure() << result.message();
+}
+
+testing::AssertionResult shards_merge_into_the_whole(const config& kind, spec description, int ranks) {
+  description.sinks = {};  // a shard's own LSE would scale its output
+  description.rank = 0;
+  description.ranks = 1;
+  problem whole(kind, description);
+  if (const testing::AssertionResult right = whole.decodes_right(); !right) return right;
+  std::deque<problem> shards;
+  for (description.ranks = ranks; description.rank < ranks; ++description.rank) {
+    if (const testing::AssertionResult ran = shards.emplace_back(kind, description).run(); !ran) return ran;
+  }
+
+  // Each side may be as far from the truth as the contract allows.
+  double squared_error = 0;
+  double squared_norm = 0;
+  std::vector<double> weights(ranks);
+  for (int token = 0; token < whole.args.tokens; ++token) {
+    for (int head = 0; head < whole.args.heads; ++head) {
+      double sum = 0;
+      for (int rank = 0; rank < ranks; ++rank) sum += weights[rank] = std::exp(shards[rank].lse(token, head));
+      const double lse = whole.lse(token, head);
+      if (std::log(sum) != lse && !(std::abs(std::log(sum) - lse) <= (kind.fast ? 0.2 : 2e-3))) {
+        return testing::AssertionFailure() << "token " << token << ", head " << head << ": the merged lse is "
+                                           << std::log(sum) << ", not " << lse;
+      }
+      for (int column = 0; sum > 0 && column < kind.latent; ++column) {
+        double merged = 0;
+        for (int rank = 0; rank < ranks; ++rank)
+          merged += weights[rank] / sum * shards[rank].out(token, head, column);
+        squared_error += std::pow(merged - whole.out(token, head, column), 2);
+        squared_norm += merged * merged;
+      }
+    }
+  }
+  if (std::sqrt(squared_error) <= (kind.fast ? 12e-2 : 8e-3) * std::sqrt(squared_norm))
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the merged output is off by "
+                                     << std::sqrt(squared_error / squared_norm);
 }
 
 testing::AssertionResult same_bits(const std::vector<std::uint8_t>& a, const std::vector<std::uint8_t>& b) {

@@ -43,6 +43,10 @@ testing::AssertionResult has_result(const problem& decoded, int token, double va
 /// result. The problem is packed, and each of its requests has one query token and one cached token.
 testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids);
 
+/// Decodes a dense problem of N(0,1) values whole and on each of `ranks` shards, and joins those by their
+/// LSE.
+testing::AssertionResult shards_merge_into_the_whole(const config& kind, spec description, int ranks);
+
 /// Whether the two hold the same bytes; does not print them.
 testing::AssertionResult same_bits(const std::vector<std::uint8_t>& a, const std::vector<std::uint8_t>& b);
 
