@@ -82,6 +82,8 @@ def choose_units(build: Path) -> list[Unit]:
         extra("test/sim/probe/main.cpp", simulator),
         extra("test/packaging/consumer/main.cpp", HOST),
         extra("test/compile/impossible.cpp", HOST),
+        extra("test/docs/given.hpp", ["-xc++-header", *simulator]),
+        extra("test/surface/gpu.cpp", simulator),
     ]
     for unit in built:
         if all(unit.name != other.name for other in units):

@@ -72,9 +72,12 @@ foreach(backend IN LISTS MLA_BACKENDS)
 endforeach()
 
 if("cpu" IN_LIST MLA_BACKENDS)
+  include(compile/compilers.cmake)
   add_subdirectory(compile)
+  add_subdirectory(docs)
   add_subdirectory(host)
   add_subdirectory(sim)
+  add_subdirectory(surface)
 endif()
 
 add_subdirectory(elementwise)

@@ -1,15 +1,4 @@
-# Tests that only run a compiler's front end. The AMD code goes through the host compiler and the simulator's
-# headers, which is several times as fast as a HIP compiler.
-set(include ${PROJECT_SOURCE_DIR}/include)
-set(host ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -Wall -Wextra -Werror -Wfatal-errors)
-set(compiler_cpu ${host} -I${include})
-set(compiler_amd ${host} -DMLA_SIMULATOR -D__gfx950__ -I${PROJECT_SOURCE_DIR}/test/sim/include -I${include})
-set(compilers cpu amd)
-if("cuda" IN_LIST MLA_BACKENDS AND CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA")
-  set(compiler_cuda ${CMAKE_CUDA_COMPILER} -std=c++20 -x cu -arch=sm_90a -ptx -o /dev/null -Werror=all-warnings
-                    -Xcudafe=--error_limit=1 -I${include})
-  list(APPEND compilers cuda)
-endif()
+# Tests that only run a compiler's front end.
 
 # Every header compiles alone.
 set(empty ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
@@ -28,7 +17,10 @@ foreach(header IN LISTS headers)
   endif()
 endforeach()
 
-add_test(NAME compile.macros COMMAND ${CMAKE_COMMAND} -DINCLUDE=${include} -P ${CMAKE_CURRENT_SOURCE_DIR}/macros.cmake)
+add_test(NAME compile.hygiene COMMAND ${CMAKE_COMMAND} -DINCLUDE=${include} -P ${CMAKE_CURRENT_SOURCE_DIR}/hygiene.cmake)
+
+add_test(NAME compile.fast_math COMMAND ${compiler_cpu} -ffast-math -include mla/mla.hpp ${empty})
+set_tests_properties(compile.fast_math PROPERTIES PASS_REGULAR_EXPRESSION "error[^\n]*add -fno-finite-math-only")
 
 # impossible(<name> <compiler> <members> <sentence>)
 # The first error for a config with these members must hold the sentence.
@@ -47,6 +39,8 @@ add_test(NAME impossible.control COMMAND ${compiler_cpu} ${CMAKE_CURRENT_SOURCE_
 
 set(int "static constexpr int")
 impossible(query cpu "using query = float" "Config::query must be bf16, fp16 or an fp8 type")
+impossible(cache cpu "using cache = float" "Config::cache must be bf16, fp16, an fp8 type, mxfp4 or ds_v32")
+impossible(paging cpu "using paging = int" "Config::paging must be page_list, block_table or top_k")
 impossible(output cpu "using output = fp8_e4m3fn" "Config::output must be bf16 or fp16")
 impossible(mixed_halves cpu "using query = fp16" "A 16-bit query and a 16-bit cache must have the same type")
 impossible(latent cpu "${int} latent = 384" "Config::latent must be 256 or 512")
@@ -54,6 +48,13 @@ impossible(rope cpu "${int} rope = 48" "Config::rope must be 0, 32 or 64")
 impossible(heads cpu "${int} heads = 257" "Config::heads must be mla::dynamic or from 1 to 256")
 impossible(page_size cpu "${int} page_size = 0" "Config::page_size must be mla::dynamic or at least 1")
 impossible(splits cpu "${int} splits = 1025" "Config::splits must be mla::dynamic, mla::automatic or from 1 to 1024")
+
+set(call "static void call() { (void)")
+impossible(append_input cpu "${call} cpu::append(append_args<default_config, double>{}); }" "append reads bf16, fp16 or float")
+impossible(merge_type cpu "${call} cpu::merge(merge_args<fp8_e4m3fn>{}); }" "merge takes bf16, fp16 or float")
+impossible(quantize_input cpu "${call} cpu::quantize(quantize_args<int, fp8_e4m3fn>{}); }" "quantize reads bf16, fp16 or float")
+impossible(quantize_output cpu "${call} cpu::quantize(quantize_args<float, bf16>{}); }" "quantize writes fp8_e4m3fn or")
+impossible(pointer_cast cpu "${call} pointer_cast<bf16>(new float); }" "pointer_cast needs two types of the same size")
 
 set(tile "static constexpr tile")
 impossible(cdna_rows amd "${tile} gfx942_tile{.rows = 24}" "A CDNA tile must have [^\n]* rows")

@@ -5,6 +5,7 @@
 #include "mla/device/decode.hpp"
 #else
 #include "mla/cpu/decode.hpp"
+#include "mla/cpu/elementwise.hpp"
 #endif
 
 namespace mla {

@@ -108,20 +108,100 @@ def test_too_few_mxfp4_scales():
         Batch().decode(cache=cache)
 
 
-def test_append():
-    cache, new = mla.Cache(randn(2, 4, 576)), randn(3, 576)
-    with raises(ValueError, "slots: expected shape [3] (tokens), got [2]"):
-        mla.append(cache, new[:, :512], new[:, 512:], ints([0, 1]))
-    with raises(TypeError, "slots: expected dtype int32 or int64, got bfloat16"):
-        mla.append(cache, new[:, :512], new[:, 512:], randn(3))
-    with raises(TypeError, "rope: expected a tensor, got None"):
-        mla.append(cache, new[:, :512], None, ints([0, 1, 2]))
+def sevens(*shape, dtype=torch.bfloat16):
+    return torch.full(shape, 7.0, device=DEVICE).to(dtype)
 
 
-def test_merge_and_quantize():
-    with raises(ValueError, "lses: expected shape [2, 3, 16] (parts, tokens, heads), got [2, 16, 3]"):
-        mla.merge(randn(2, 3, 16, 512), randn(2, 16, 3, dtype=torch.float32))
-    with raises(ValueError, "input: expected a contiguous tensor"):
-        mla.quantize(randn(4, 8).T, torch.float8_e4m3fn)
-    with raises(ValueError, "out: expected shape [4] (as input), got [3]"):
-        mla.quantize(randn(4), torch.float8_e4m3fn, out=randn(3, dtype=torch.float8_e4m3fn))
+def floats(*shape):
+    return randn(*shape, dtype=torch.float32)
+
+
+def rotary(**changes):
+    return {"rotary": mla.Rotary(ints([0, 1, 2]), floats(4, 32), floats(4, 32), "halves")._replace(**changes)}
+
+
+APPEND_FAULTS = [
+    (lambda: {"cache": None}, TypeError, "cache: expected an mla.Cache, got NoneType"),
+    (lambda: {"cache": mla.Cache(randn(1, 4, 576).expand(2, -1, -1))}, ValueError, "cache.latent: must have strides that keep its rows apart"),
+    (lambda: {"latent": randn(3, 1, 512)}, ValueError, "latent: expected shape [tokens, latent], got [3, 1, 512]"),
+    (lambda: {"latent": randn(3, 576)}, ValueError, "latent: expected shape [*, 512] (tokens, latent), got [3, 576]"),
+    (lambda: {"latent": randn(3, 512).double()}, TypeError, "latent: expected dtype bfloat16, float16 or float32, got float64"),
+    (lambda: {"latent": spaced(randn(3, 512))}, ValueError, "latent: expected a contiguous last dimension"),
+    (lambda: {"rope": None}, TypeError, "rope: expected a tensor, got None"),
+    (lambda: {"rope": randn(2, 64)}, ValueError, "rope: expected shape [3, 64] (tokens, rope), got [2, 64]"),
+    (lambda: {"rope": floats(3, 64)}, TypeError, "rope: expected dtype bfloat16, got float32"),
+    (lambda: {"slots": ints([0, 1])}, ValueError, "slots: expected shape [3] (tokens), got [2]"),
+    (lambda: {"slots": randn(3)}, TypeError, "slots: expected dtype int32 or int64, got bfloat16"),
+    (lambda: {"slots": [0, 1, 2]}, TypeError, "slots: expected a tensor"),
+    (lambda: {"rotary": floats(4, 64)}, TypeError, "rotary: expected an mla.Rotary, got Tensor"),
+    (lambda: rotary(pairing="neox"), ValueError, "rotary.pairing: expected 'interleaved' or 'halves', got 'neox'"),
+    (lambda: rotary(positions=None), TypeError, "rotary.positions: expected a tensor, got NoneType"),
+    (lambda: rotary(positions=ints([0])), ValueError, "rotary.positions: expected shape [3] (tokens), got [1]"),
+    (lambda: rotary(cos=randn(4, 32)), TypeError, "rotary.cos: expected dtype float32, got bfloat16"),
+    (lambda: rotary(cos=floats(4, 64)), ValueError, "rotary.cos: expected shape [*, 32] (positions, rope / 2), got [4, 64]"),
+    (lambda: rotary(sin=floats(3, 32)), ValueError, "rotary.sin: expected shape [4, 32] (positions, rope / 2), got [3, 32]"),
+]  # fmt: skip
+
+MERGE_FAULTS = [
+    (lambda: {"outs": [randn(3, 16, 512)] * 2}, TypeError, "outs: expected a tensor, got list"),
+    (lambda: {"outs": randn(3, 16, 512)}, ValueError, "outs: expected shape [parts, tokens, heads, width], got [3, 16, 512]"),
+    (lambda: {"outs": randn(2, 3, 16, 512).double()}, TypeError, "outs: expected dtype bfloat16, float16 or float32, got float64"),
+    (lambda: {"outs": spaced(randn(2, 3, 16, 512))}, ValueError, "outs: expected a contiguous last dimension"),
+    (lambda: {"lses": floats(2, 16, 3)}, ValueError, "lses: expected shape [2, 3, 16] (parts, tokens, heads), got [2, 16, 3]"),
+    (lambda: {"lses": randn(2, 3, 16)}, TypeError, "lses: expected dtype float32, got bfloat16"),
+    (lambda: {"lses": None}, TypeError, "lses: expected a tensor, got None"),
+    (lambda: {"lse_base": "10"}, ValueError, "lse_base: expected 'e' or '2', got '10'"),
+    (lambda: {"out": floats(3, 16, 512)}, TypeError, "out: expected dtype bfloat16, got float32"),
+    (lambda: {"out": randn(3, 16, 256)}, ValueError, "out: expected shape [3, 16, 512] (tokens, heads, width), got [3, 16, 256]"),
+]  # fmt: skip
+
+QUANTIZE_FAULTS = [
+    (lambda: {"input": 1.0}, TypeError, "input: expected a tensor, got float"),
+    (lambda: {"input": randn(8, 4).T}, ValueError, "input: expected a contiguous tensor"),
+    (lambda: {"input": randn(4, 8).int()}, TypeError, "input: expected dtype bfloat16, float16 or float32, got int32"),
+    (lambda: {"dtype": torch.float8_e5m2}, TypeError, "dtype: expected dtype float8_e4m3fn or float8_e4m3fnuz, got float8_e5m2"),
+    (lambda: {"dtype": torch.float8_e4m3fnuz}, TypeError, "out: expected dtype float8_e4m3fnuz, got float8_e4m3fn"),
+    (lambda: {"input": randn(4)}, ValueError, "out: expected shape [4] (as input), got [4, 8]"),
+    (lambda: {"scale": floats(4)}, ValueError, "scale: expected one value, got shape [4]"),
+    (lambda: {"scale": randn(1)}, TypeError, "scale: expected dtype float32, got bfloat16"),
+]  # fmt: skip
+
+
+def over(faults):
+    return pytest.mark.parametrize(("fault", "kind", "message"), faults, ids=[case[2][:48] for case in faults])
+
+
+@over(APPEND_FAULTS)
+def test_append(fault, kind, message):
+    rows = sevens(2, 4, 576)
+    sound = {"cache": mla.Cache(rows), "latent": randn(3, 512), "rope": randn(3, 64), "slots": ints([0, 1, 2])}
+    with raises(kind, message):
+        mla.append(**sound | fault())
+    assert (rows == 7).all()
+
+
+@over(MERGE_FAULTS)
+def test_merge(fault, kind, message):
+    out = sevens(3, 16, 512)
+    with raises(kind, message):
+        mla.merge(**{"outs": randn(2, 3, 16, 512), "lses": floats(2, 3, 16), "out": out} | fault())
+    assert (out == 7).all()
+
+
+@over(QUANTIZE_FAULTS)
+def test_quantize(fault, kind, message):
+    out = sevens(4, 8, dtype=torch.float8_e4m3fn)
+    with raises(kind, message):
+        mla.quantize(**{"input": randn(4, 8), "dtype": out.dtype, "out": out} | fault())
+    assert (out.float() == 7).all()
+
+
+def test_validate_refuses_what_decode_refuses():
+    batch, tried = Batch(), 0
+    sound = {"q": batch.q, "cache": mla.Cache(batch.rows), "pages": batch.page_list, "qo_indptr": None, "shard": None}
+    for fault, kind, message in DECODE_FAULTS:
+        if (changes := fault(batch)).keys() <= sound.keys():
+            tried += 1
+            with raises(kind, message):
+                mla.validate(**sound | changes)
+    assert tried > 20

@@ -52,6 +52,17 @@ def test_fake_tensors_give_shapes_and_run_nothing():
     assert (out.shape, out.dtype) == ((3, 5, 512), torch.float16)
 
 
+def test_export_records_the_call():
+    batch = Batch()
+
+    class Attention(torch.nn.Module):
+        def forward(self, q, rows, table, lengths):
+            return mla.decode(q, mla.Cache(rows), mla.BlockTable(table, lengths), sm_scale=SM_SCALE)
+
+    exported = torch.export.export(Attention(), (torch.zeros_like(batch.q), batch.rows, *batch.block_table))
+    batch.check(exported.module()(batch.q, batch.rows, *batch.block_table))
+
+
 def test_parameters_and_inference_mode():
     batch = Batch()
     sinks = torch.nn.Parameter(torch.full((16,), 5.0, device=DEVICE))
@@ -96,6 +107,17 @@ def test_a_graph_follows_lengths_that_change_in_place():
     pages.lengths.copy_(batch.block_table.lengths)
     graph.replay()
     batch.check(out, lse)
+
+
+@pytest.mark.gpu
+def test_the_workspace_is_torchs_and_goes_back():
+    batch = Batch()
+    out, lse = batch.decode()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    batch.decode(out=out, lse=lse)
+    assert torch.cuda.max_memory_allocated() > before
+    assert torch.cuda.memory_allocated() == before
 
 
 @pytest.mark.gpu
