@@ -249,22 +249,43 @@ def read_workloads(options: argparse.Namespace) -> list[Workload]:
     if options.grid or not (options.lengths or options.workloads):
         sizes = itertools.product((4, 32, 64, 256), (1024, 8192))
         workloads += [Workload("grid", f"{batch} x {length}", [length] * batch) for batch, length in sizes]
-    for path in options.lengths:
-        lengths = [whole_number(path, word) for word in path.read_text().split()]
-        workloads.append(Workload("lengths", path.stem, lengths))
+    workloads += [Workload("lengths", path.stem, read_lengths(path)) for path in options.lengths]
     for path in options.workloads:
-        for row in csv.DictReader(path.read_text().splitlines()):
-            batch, total = (whole_number(path, row.get(column)) for column in ("batch", "total_tokens"))
+        for batch, total in read_rows(path, "batch", "total_tokens"):
             lengths = [(total + i) // batch for i in range(batch)]  # as even as can be
             workloads.append(Workload(path.stem, f"{batch} / {total}", lengths))
-    if not workloads or not all(any(workload.lengths) for workload in workloads):
-        raise ValueError("every file needs a workload, and every workload a token")
+    for workload in workloads:
+        if not any(workload.lengths):
+            raise ValueError(f"{workload.group}: '{workload.name}' has no cached token")
     return workloads
 
 
-def whole_number(path: Path, text: str | None) -> int:
-    if text is None or not text.strip().isdigit():
-        raise ValueError(f"{path}: expected a whole number, got {text!r}. See --help for the format")
+def read_lengths(path: Path) -> list[int]:
+    lines = enumerate(path.read_text("utf-8-sig").splitlines(), start=1)
+    return [whole_number(path, number, text) for number, line in lines if (text := line.partition("#")[0].strip())]
+
+
+def read_rows(path: Path, *columns: str) -> list[list[int]]:
+    """The named columns of a table whose first line is its header."""
+    lines = path.read_text("utf-8-sig").splitlines() or [""]
+    header, *rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
+    names = [name.strip().lower().replace(" ", "_") for name in header]
+    if not set(columns) <= set(names):
+        raise ValueError(f"{path}: line 1: expected the columns {' and '.join(columns)}, got {lines[0]!r}")
+    table = []
+    for number, row in enumerate(rows, start=2):
+        if "".join(row).strip():
+            if len(row) != len(names):
+                raise ValueError(f"{path}: line {number}: expected {len(names)} columns, got {len(row)}")
+            table.append([whole_number(path, number, row[names.index(column)].strip()) for column in columns])
+    if not table:
+        raise ValueError(f"{path}: holds no workload")
+    return table
+
+
+def whole_number(path: Path, line: int, text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{path}: line {line}: expected a whole number, got {text!r}")
     return int(text)
 
 

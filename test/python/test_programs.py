@@ -58,8 +58,8 @@ def test_context_parallel(start, backend):
 
 
 def test_compare_checks_prints_and_plots(start, tmp_path):
-    (tmp_path / "chat.txt").write_text("100\n0\n7\n")
-    (tmp_path / "few.csv").write_text("batch,total_tokens\n1,8\n3,100\n")
+    (tmp_path / "chat.txt").write_text("# a comment\n100\n0\n\n7\n")
+    (tmp_path / "few.csv").write_text("Total tokens; Batch\r\n8; 1\r\n;\r\n100; 3\r\n", "utf-8-sig")
     files = ("--lengths", tmp_path / "chat.txt", "--workloads", tmp_path / "few.csv", "--out", tmp_path)
     output = finish(start("bench/compare.py", *files, "--page-size", "1", "--replays", "1", "--libraries", "mla"))
     assert "few, fp8, page size 1" in output
@@ -67,3 +67,9 @@ def test_compare_checks_prints_and_plots(start, tmp_path):
     assert [result["workload"] for result in results] == ["chat", "1 / 8", "3 / 100"] * 2
     assert all(0 < float(result["relative_error"]) < 4e-3 for result in results)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_compare_refuses_a_thousands_separator(start, tmp_path):
+    (tmp_path / "few.csv").write_text("batch,total_tokens\n2,24,966\n")
+    output = finish(start("bench/compare.py", "--workloads", tmp_path / "few.csv", "--out", tmp_path), status=2)
+    assert "few.csv: line 2: expected 2 columns, got 3" in output
