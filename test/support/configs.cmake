@@ -1,19 +1,20 @@
 # The configs that the suite runs, which cover the axes pairwise. `rows` is the tile's on every target; a config
-# that leaves it automatic compiles a kernel for each choice.
+# that leaves it automatic compiles a kernel for each choice. The last three are the AMD tiles', with 0 for automatic;
+# where they name stages, Hopper gets its fewest.
 set(fields
-  NAME          QUERY        CACHE        OUTPUT PAGING      LATENT ROPE HEADS   PAGE_SIZE SPLITS    PRECISION LOGIT_CAP ROWS)
+  NAME          QUERY        CACHE        OUTPUT PAGING      LATENT ROPE HEADS   PAGE_SIZE SPLITS    PRECISION LOGIT_CAP ROWS      TOKENS WAVES STAGES)
 set(configs
-  "bf16_list    bf16         bf16         bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     automatic"
-  "fn_table     bf16         fp8_e4m3fn   bf16   block_table 512    64   dynamic dynamic   dynamic   accurate  false     automatic"
-  "fnuz_list    bf16         fp8_e4m3fnuz bf16   page_list   512    64   16      1         automatic accurate  false     16"
-  "fp16_table   fp16         fp16         fp16   block_table 512    0    dynamic 64        dynamic   accurate  false     32"
-  "fnuz_q_list  fp8_e4m3fnuz fp8_e4m3fnuz bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     32"
-  "fn_q_fast    fp8_e4m3fn   fp8_e4m3fn   bf16   block_table 512    64   16      dynamic   4         fast      false     16"
-  "mxfp4_list   bf16         mxfp4        bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     16"
-  "v32_sparse   bf16         ds_v32       bf16   top_k       512    64   dynamic 64        dynamic   accurate  false     16"
-  "bf16_sparse  bf16         bf16         bf16   top_k       256    64   dynamic dynamic   dynamic   accurate  true      64"
-  "fnuz_sparse  fp16         fp8_e4m3fnuz fp16   top_k       256    32   20      dynamic   1         accurate  false     32"
-  "mxfp4_table  fp16         mxfp4        fp16   block_table 256    32   dynamic 16        dynamic   accurate  true      64"
-  "v32_list     fp16         ds_v32       fp16   page_list   512    64   40      dynamic   dynamic   accurate  false     64"
-  "fn_fast      bf16         fp8_e4m3fn   bf16   page_list   512    0    dynamic dynamic   dynamic   fast      true      64"
-  "fn_q_bf16    fp8_e4m3fn   bf16         fp16   block_table 256    64   5       3         dynamic   accurate  false     16")
+  "bf16_list    bf16         bf16         bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     automatic 0      0     0"
+  "fn_table     bf16         fp8_e4m3fn   bf16   block_table 512    64   dynamic dynamic   dynamic   accurate  false     automatic 0      0     0"
+  "fnuz_list    bf16         fp8_e4m3fnuz bf16   page_list   512    64   16      1         automatic accurate  false     16        0      0     0"
+  "fp16_table   fp16         fp16         fp16   block_table 512    0    dynamic 64        dynamic   accurate  false     32        32     0     3"
+  "fnuz_q_list  fp8_e4m3fnuz fp8_e4m3fnuz bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     32        0      8     1"
+  "fn_q_fast    fp8_e4m3fn   fp8_e4m3fn   bf16   block_table 512    64   16      dynamic   4         fast      false     16        0      0     0"
+  "mxfp4_list   bf16         mxfp4        bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     16        0      0     0"
+  "v32_sparse   bf16         ds_v32       bf16   top_k       512    64   dynamic 64        dynamic   accurate  false     16        0      0     0"
+  "bf16_sparse  bf16         bf16         bf16   top_k       256    64   dynamic dynamic   dynamic   accurate  true      64        0      0     0"
+  "fnuz_sparse  fp16         fp8_e4m3fnuz fp16   top_k       256    32   20      dynamic   1         accurate  false     32        0      0     0"
+  "mxfp4_table  fp16         mxfp4        fp16   block_table 256    32   dynamic 16        dynamic   accurate  true      64        0      0     0"
+  "v32_list     fp16         ds_v32       fp16   page_list   512    64   40      dynamic   dynamic   accurate  false     64        0      0     0"
+  "fn_fast      bf16         fp8_e4m3fn   bf16   page_list   512    0    dynamic dynamic   dynamic   fast      true      64        0      0     0"
+  "fn_q_bf16    fp8_e4m3fn   bf16         fp16   block_table 256    64   5       3         dynamic   accurate  false     16        32     0     4")

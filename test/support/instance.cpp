@@ -29,9 +29,9 @@ struct TEST_NAME : default_config {
   static constexpr int splits = TEST_SPLITS;
   static constexpr mla::precision precision = mla::precision::TEST_PRECISION;
   static constexpr bool logit_cap = TEST_LOGIT_CAP;
-  static constexpr tile gfx942_tile{.rows = TEST_ROWS};
-  static constexpr tile gfx950_tile{.rows = TEST_ROWS};
-  static constexpr tile sm_90a_tile{.rows = TEST_ROWS};
+  static constexpr tile gfx942_tile{TEST_TOKENS, TEST_ROWS, TEST_WAVES, TEST_STAGES};
+  static constexpr tile gfx950_tile = gfx942_tile;
+  static constexpr tile sm_90a_tile{.rows = TEST_ROWS, .stages = TEST_STAGES == automatic ? automatic : 2};
 };
 
 namespace {

@@ -12,11 +12,16 @@ namespace mla::detail::arch {
 
 using stream = cudaStream_t;
 
+inline constexpr status not_compiled_for_device{
+    status_code::unsupported_device, "device",
+    "needs a program compiled with -gencode=arch=compute_90a,code=sm_90a"};
+
 inline status to_status(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return {};
   static_cast<void>(cudaGetLastError());  // reported here, so the caller's next check must not find it
-  const bool unsupported = error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver ||
-                           error == cudaErrorNoKernelImageForDevice || error == cudaErrorStubLibrary;
+  if (error == cudaErrorNoKernelImageForDevice) return not_compiled_for_device;
+  const bool unsupported =
+      error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary;
   if (unsupported) return {status_code::unsupported_device, "device", cudaGetErrorString(error)};
   return {status_code::runtime_error, call, cudaGetErrorString(error)};
 }
@@ -64,13 +69,10 @@ status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue,
   config.attrs = attributes;
   config.numAttrs = count;
   const status launched = to_status(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx");
-  if (cudaFuncAttributes compiled{}; !launched.ok() &&
-                                     cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess &&
-                                     compiled.maxThreadsPerBlock < shape.threads) {
-    return {status_code::unsupported_device, "device",
-            "needs a program compiled with -gencode=arch=compute_90a,code=sm_90a"};
-  }
-  return launched;
+  if (launched.ok()) return launched;
+  cudaFuncAttributes compiled{};
+  const status described = to_status(cudaFuncGetAttributes(&compiled, kernel), "cudaFuncGetAttributes");
+  return described.ok() && compiled.maxThreadsPerBlock < shape.threads ? not_compiled_for_device : launched;
 }
 
 /// Waits for the stream.
