@@ -1,5 +1,6 @@
 // Decodes a batch of random requests, checks the result against the float64 reference, and times it.
-// support/batch.hpp shows how the arguments are filled in.
+// support/batch.hpp shows how the arguments are filled in. For a GPU it holds twelve decode kernels (four
+// formats by three tiles) and takes about a minute to compile; custom_tile.cpp holds one.
 //
 //   g++ -std=c++20 -O3 -Iinclude examples/decode.cpp
 //   nvcc -x cu -std=c++20 -O3 -Iinclude -gencode=arch=compute_90a,code=sm_90a examples/decode.cpp

@@ -106,10 +106,14 @@ inline void fill_bytes(void* memory, int byte, std::size_t bytes) { std::memset(
 
 template <class Body>
 void for_each(std::int64_t count, const Body& body) {
-  constexpr std::int64_t chunk = 2048;
-  mla::detail::parallel_for((count + chunk - 1) / chunk, [&](std::int64_t c) {
-    for (std::int64_t i = c * chunk; i < std::min((c + 1) * chunk, count); ++i) body(i);
-  });
+  const auto threads = std::clamp<std::int64_t>(std::thread::hardware_concurrency(), 1, 1 + (count / 2048));
+  std::vector<std::jthread> workers;
+  workers.reserve(static_cast<std::size_t>(threads));
+  for (std::int64_t t = 0; t < threads; ++t) {
+    workers.emplace_back([=, &body] {
+      for (std::int64_t i = count * t / threads; i < count * (t + 1) / threads; ++i) body(i);
+    });
+  }
 }
 
 #endif

@@ -4,6 +4,7 @@
 
 static_assert(MLA_GPU && MLA_HIP != MLA_CUDA);
 
+// NOLINTBEGIN(misc-use-internal-linkage): a compiler may skip what nothing can call
 namespace user {
 
 /// The tiles are in the form that scripts/tune prints.
@@ -85,3 +86,4 @@ template bool entry_points();
 template bool entry_points(mla::stream);
 
 }  // namespace user
+// NOLINTEND(misc-use-internal-linkage)

@@ -16,7 +16,7 @@ namespace {
 
 static_assert(MLA_VERSION == (MLA_VERSION_MAJOR * 10000) + (MLA_VERSION_MINOR * 100) + MLA_VERSION_PATCH);
 static_assert(MLA_GPU + MLA_HIP + MLA_CUDA == 0);
-static_assert(mla::automatic == 0 && mla::dynamic == -1);
+static_assert(mla::automatic == 0 && mla::dynamic + 1 == 0);
 
 using defaults = mla::default_config;
 static_assert(std::is_same_v<defaults::query, mla::bf16> && std::is_same_v<defaults::cache, mla::bf16> &&
