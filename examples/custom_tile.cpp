@@ -20,7 +20,7 @@ struct my_config : mla::default_config {
   // A field that is left out stays automatic. The CPU back end has no tile.
   static constexpr mla::tile gfx942_tile{.tokens = 32, .rows = 32, .waves = 4};
   static constexpr mla::tile gfx950_tile{.tokens = 64, .rows = 32, .stages = 2};
-  static constexpr mla::tile sm_90a_tile{.rows = 32, .waves = 12, .stages = 2};
+  static constexpr mla::tile sm_90a_tile{.rows = 32, .stages = 2};
 };
 
 int main() {

@@ -33,7 +33,6 @@ class Cache:
         latent: where a row's rope part starts. 512 unless given; a pair says so by its shapes.
     """
 
-    __slots__ = ("_layout", "_tensors")
     # The format, the latent and rope widths, and the page size.
     _layout: tuple[str, int, int, int]
     # The rows; the rope part and the block scales, unless the rows hold them; the scale.

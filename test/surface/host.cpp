@@ -8,6 +8,7 @@
 #include <mla/mla.hpp>
 #include <mla/reference.hpp>
 #include <mla/version.hpp>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -16,12 +17,11 @@ namespace {
 
 static_assert(MLA_VERSION == (MLA_VERSION_MAJOR * 10000) + (MLA_VERSION_MINOR * 100) + MLA_VERSION_PATCH);
 static_assert(MLA_GPU + MLA_HIP + MLA_CUDA == 0);
-static_assert(mla::automatic == 0 && mla::dynamic + 1 == 0);
+static_assert(mla::automatic == 0 && mla::dynamic == -1);
 
 using defaults = mla::default_config;
-static_assert(std::is_same_v<defaults::query, mla::bf16> && std::is_same_v<defaults::cache, mla::bf16> &&
-              std::is_same_v<defaults::output, mla::bf16> &&
-              std::is_same_v<defaults::paging, mla::page_list>);
+static_assert(std::is_same_v<std::tuple<defaults::query, defaults::cache, defaults::output, defaults::paging>,
+                             std::tuple<mla::bf16, mla::bf16, mla::bf16, mla::page_list>>);
 static_assert(defaults::latent == 512 && defaults::rope == 64 && defaults::heads == mla::dynamic &&
               defaults::page_size == mla::dynamic && defaults::splits == mla::dynamic &&
               defaults::precision == mla::precision::accurate && !defaults::logit_cap);
