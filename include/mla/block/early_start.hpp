@@ -114,7 +114,7 @@ struct stored_cursor {
     piece_cursor cursor(args, plan, place);
     const bool found = cursor.next(result);
     arch::sync_wave();
-    if (arch::thread_index() % arch::wave_size == 0) rest = cursor.rest();
+    rest = cursor.rest();  // by every lane: a branch here makes ptxas give up the caller's uniform registers
     arch::sync_wave();
     return found;
   }

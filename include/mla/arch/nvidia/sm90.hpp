@@ -21,10 +21,13 @@ MLA_DEVICE shared_address address_of(const void* pointer) {
 }
 
 MLA_DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0U, x, lane); }
+
+/// `lane` counts within each group of `Lanes`.
+template <int Lanes = wave_size>
 MLA_DEVICE const unsigned char* shuffle(const unsigned char* x, int lane) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const unsigned char*>(
-      __shfl_sync(~0U, reinterpret_cast<unsigned long long>(x), lane));
+      __shfl_sync(~0U, reinterpret_cast<unsigned long long>(x), lane, Lanes));
 }
 
 /// The lane's number, read anew. What is computed from it cannot be hoisted above this call, where it would
@@ -33,6 +36,13 @@ MLA_DEVICE int fresh_lane() {
   unsigned lane = 0;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return static_cast<int>(lane & 31);
+}
+
+/// The same for the thread's number.
+MLA_DEVICE int fresh_thread() {
+  unsigned thread = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread & 1023);
 }
 
 /// The warp's number, in a form that the compiler knows to be uniform and small.

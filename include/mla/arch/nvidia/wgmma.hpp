@@ -26,6 +26,12 @@ MLA_DEVICE int swizzled(int row, int chunk) {
   return (row * block_row_bytes) + ((chunk ^ (row & 7)) * chunk_bytes);
 }
 
+/// block + swizzled(row, chunk), as the target of a copy. From a sum whose last term is uniform, ptxas 13.0
+/// can make a copy that reads uniform registers which nothing wrote.
+MLA_DEVICE shared_address swizzled_address(shared_address block, int row, int chunk) {
+  return (block + (row * block_row_bytes) + (chunk * chunk_bytes)) ^ ((row & 7) * chunk_bytes);
+}
+
 /// An operand in shared memory. Plain, its rows are A's rows or B's columns, and it starts at a multiple of
 /// 32 bytes into a block's first row. Transposed, its rows are the 16 steps of the sum.
 template <bool Transposed = false>
@@ -119,14 +125,25 @@ MLA_DEVICE void product(float (&d)[Sums], const A& a, shared_operand<TransposedB
                 "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31",
                 "%32", "%33", "%34", "%35", "%36", "%37", "%38",
                 MLA_SUMS_32(0))
-  } else {
-    static_assert(Sums == 64);
+  } else if constexpr (Sums == 64) {
     MLA_PRODUCT(128, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,"
                 "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,"
                 "%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,"
                 "%60,%61,%62,%63",
                 "%64", "%65", "%66", "%67", "%68", "%69", "%70",
                 MLA_SUMS_32(0), MLA_SUMS_32(32))
+  } else {
+    static_assert(Sums == 128);  // ptxas wants a launch bound that gives at least 154 registers
+    MLA_PRODUCT(256, "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+                "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+                "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
+                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,"
+                "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"
+                "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"
+                "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,"
+                "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127",
+                "%128", "%129", "%130", "%131", "%132", "%133", "%134",
+                MLA_SUMS_32(0), MLA_SUMS_32(32), MLA_SUMS_32(64), MLA_SUMS_32(96))
   }
 }
 

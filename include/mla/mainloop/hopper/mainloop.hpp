@@ -6,6 +6,7 @@
 
 #include "mla/mainloop/hopper/tall.hpp"
 #include "mla/mainloop/hopper/wide.hpp"
+#include "mla/mainloop/hopper/widening.hpp"
 #include "mla/mainloop/mainloop.hpp"
 
 namespace mla::detail {
@@ -22,6 +23,8 @@ template <class Config, int Rows>
 constexpr auto choose_loop() {
   if constexpr (Rows >= 64 && has_wide_loop<Config>) {
     return std::type_identity<wide_loop<Config>>{};
+  } else if constexpr (Rows >= 64 && has_widening_loop<Config>) {
+    return std::type_identity<widening_loop<Config>>{};
   } else if constexpr (Rows >= 64 && has_tall_loop<Config, 64>) {
     return std::type_identity<tall_loop<Config, 64>>{};
   } else if constexpr (Rows >= 32 && has_tall_loop<Config, 32>) {

@@ -1,329 +1,327 @@
-// The math warps for 64 query rows, where the job is to keep the matrix units busy.
+// The loop for 64 query rows over a 16-bit cache, where the job is to keep the matrix units busy.
 //
-// The rows are the tall side of both products, and the cache, as 16-bit values, is their B operand:
+// The rows are the tall side of both products, and the cache is their B operand:
 //
 //   scores [64 rows, 64 tokens]  = q cache^T
 //   output [64 rows, latent]    += weights cache
 //
-// One warpgroup scores a tile and posts its probabilities. Two others each accumulate half of the output's
-// columns, while the first goes on to the next tile.
+// Two warpgroups each hold half of the output's columns, and lead the tiles in turn. The leader scores a
+// tile, adds it to its own half, and posts the weights and the softmax state. The other follows: it adds the
+// tile to its half behind the scores of the next. So while one is in the softmax, products are running.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/hopper/pipeline.hpp"
-#include "mla/mainloop/hopper/query.hpp"
-#include "mla/mainloop/hopper/ring.hpp"
+#include "mla/mainloop/hopper/wide_loader.hpp"
+#include "mla/mainloop/hopper/wide_query.hpp"
+#include "mla/mainloop/hopper/wide_ring.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
-inline constexpr int wide_rows = 64;
-
-/// Block scales and a second term of q would need more shared memory than there is.
 template <class Config>
-inline constexpr bool has_wide_loop =
-    operands<Config>::scale_count == 0 && operands<Config>::query_terms == 1;
+inline constexpr bool has_wide_loop = half_float<typename Config::cache>;
 
-template <class Config>
-struct wide_storage {
-  query_operand<Config, wide_rows> query;
-  // What the scorer posts: for each tile the first two, and at the end of a piece the last two.
-  alignas(1024) unsigned char weights[wide_rows * arch::block_row_bytes];
-  float factor[wide_rows];  // for all that was accumulated so far
-  float lse[wide_rows];
-  arch::mbarrier posted;
-  arch::mbarrier taken;
-
-  MLA_DEVICE void prepare() {
-    posted.init(arch::warpgroup_size);
-    taken.init(2 * arch::warpgroup_size);
-  }
-};
-
-/// A thread's place in the scores and the output; see arch/nvidia/wgmma.hpp.
-struct wide_place {
-  int lane = arch::thread_index() % arch::wave_size;
-  int wave = arch::thread_index() / arch::wave_size % 4;
-
-  [[nodiscard]] MLA_DEVICE int row(int lower) const { return (16 * wave) + (8 * lower) + (lane / 4); }
-  [[nodiscard]] MLA_DEVICE int column(int index) const {
-    return (8 * (index / 4)) + (2 * (lane % 4)) + (index % 2);
-  }
-  MLA_DEVICE static constexpr int is_lower(int index) { return index / 2 % 2; }
-
-  /// This lane's address in a block of [64 rows, 64] when the warp moves the k-th A operand of its rows.
-  [[nodiscard]] MLA_DEVICE int operand_offset(int k) const {
-    return arch::swizzled((16 * wave) + (lane % 16), (2 * k) + (lane / 16));
-  }
-};
-
-template <class Config, class Storage>
-class wide_scorer {
+template <class Config, class Storage, class Pieces>
+class wide_math {
   using ops = operands<Config>;
+  using type = typename ops::type;
+  using query_type = wide_query<Config, Storage>;
   using fragment = float[tile_tokens / 2];
-  static constexpr int block_steps = block_values / step;
-  /// Shared memory is as busy as the matrix units, so as much of q as fits stays in registers.
-  static constexpr int held_steps = 4;
+  static constexpr int columns = Config::latent / 2;
+  static constexpr int tile_steps = tile_tokens / step;
+  using weight_operands = arch::register_operand[tile_steps];
+
+  /// A row's max is left alone until a logit exceeds it by this much, which spares most tiles the rescaling.
+  /// fp16 weights have no range to give away.
+  static constexpr float headroom = std::is_same_v<type, fp16> ? 0.0F : 8.0F;
 
  public:
-  MLA_DEVICE explicit wide_scorer(Storage& shared) : shared_(shared) {}
+  MLA_DEVICE wide_math(Storage& shared, Pieces& pieces) : shared_(shared), pieces_(pieces) {}
+
+  template <class Body>
+  MLA_DEVICE void run(Body& body) {
+    piece_reader reader(shared_.pieces, pieces_.first());
+    if (reader.current() == nullptr) {
+      post_next_piece();
+      if (!reader.advance()) return;
+    }
+    MLA_NO_UNROLL
+    do body(*this, *reader.current());
+    while (reader.advance());
+  }
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
-    const logit_scale<Config> to_logit(args, power_of_two(ops::score_unit_exponent));
-    const float output_scale = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
-    load_query(args, piece);
-    const int visible[2] = {visible_tokens(args, piece, place_.row(0)),
-                            visible_tokens(args, piece, place_.row(1))};
-    const int end = arch::uniform(piece.end);
-    softmax_row softmax[2];
+    const logit_scale<Config> to_logit(args, 1.0F);
+    const query_type query(shared_, half_, args, piece);
+    post_next_piece();
+    place_ = {};
+    softmax_[0] = softmax_[1] = {};
+    MLA_UNROLL
+    for (float& sum : output_) sum = 0.0F;
 
+    const unsigned first = end_tile_;
+    end_tile_ += ceil_div(arch::uniform(piece.end - piece.begin), tile_tokens);
+    unsigned tile = first + half_;
     MLA_NO_UNROLL
-    for (int first = arch::uniform(piece.begin); first < end; first += tile_tokens, ring_.advance()) {
-      tile_notes<Config>& notes = shared_.notes[ring_.slot];
+    for (; tile < end_tile_; tile += 2) {
       fragment scores;
-      score(notes, scores);
-      MLA_UNROLL
-      for (int i = 0; i < tile_tokens / 2; ++i) scores[i] = to_logit(scores[i], notes.mask[place_.column(i)]);
-      if (arch::any(min(first + tile_tokens, end) > visible[0])) mask_future(visible, first, scores);
-      const vec<float, 2> factors{raise_maximum(softmax[0], scores, 0), raise_maximum(softmax[1], scores, 1)};
-      MLA_UNROLL
-      for (int i = 0; i < tile_tokens / 2; ++i) scores[i] = softmax[wide_place::is_lower(i)].add(scores[i]);
-      post([&] { store_weights(scores, factors); });
-    }
-    post([&] { store_totals(softmax, output_scale); });
-  }
-
-  /// The accumulators hand out the output.
-  template <class Visit>
-  MLA_DEVICE void for_each_output(const piece& /*piece*/, Visit /*visit*/) {}
-
- private:
-  MLA_DEVICE void load_query(const decode_args<Config>& args, const piece& piece) {
-    auto& query = shared_.math.query;
-    arch::sync_wave();  // after an empty piece, nothing else comes between reading q and writing the next
-    MLA_NO_UNROLL
-    for (int first = 0; first < 16; first += 4) {
-      stage_query_row<true, 8>(query, args, piece, (16 * place_.wave) + first + (place_.lane / 8));
-    }
-    arch::publish_to_products();
-    arch::sync_threads<arch::warpgroup_size>(1);
-    MLA_UNROLL
-    for (int k = 0; k < held_steps; ++k) {
-      held_[k] = arch::load_matrices(arch::address_of(query.blocks[0][k / block_steps]) +
-                                     place_.operand_offset(k % block_steps));
-    }
-  }
-
-  MLA_DEVICE void score(tile_notes<Config>& notes, fragment& scores) const {
-    constexpr int section_steps = Config::latent / 2 / step;
-    const auto queries = arch::shared_operand<>::at(arch::address_of(&shared_.math.query));
-    const auto keys = arch::shared_operand<>::at(arch::address_of(&shared_.tiles[ring_.slot]));
-    MLA_UNROLL
-    for (int k = 0; k < (Config::latent + Config::rope) / step; ++k) {
-      if (k % section_steps == 0) {
-        notes.filled[k / section_steps].wait(ring_.lap);
-        arch::publish_to_products();
-        arch::begin_products();
-      }
-      const int offset = (k / block_steps * cache_block_bytes) + (k % block_steps * step * 2);
-      if (k < held_steps) {
-        arch::product<typename ops::type>(scores, held_[k], keys + offset, k > 0);
+      start_scores(query, tile, scores);
+      const int first_token = static_cast<int>(tile - first) * tile_tokens;
+      const bool masked = needs_mask(tile, first_token);
+      if (tile != first) {
+        start_following(tile - 1);
+        arch::wait_for_products<1>();
       } else {
-        arch::product<typename ops::type>(scores, queries + offset, keys + offset);
+        arch::wait_for_products<0>();
       }
-    }
-    arch::commit_products();
-    arch::wait_for_products<0>();
-    arch::pin(scores);
-  }
+      arch::pin(scores);
+      if constexpr (Config::rope > 0) shared_.release(tile, tile_section::rope);
 
-  MLA_DEVICE void mask_future(const int (&visible)[2], int first, fragment& logits) const {
-    MLA_UNROLL
-    for (int i = 0; i < tile_tokens / 2; ++i) {
-      // Added, so that the NaN of a corrupt entry stays.
-      if (place_.column(i) >= visible[wide_place::is_lower(i)] - first) logits[i] += -infinity;
-    }
-  }
-
-  MLA_DEVICE static float raise_maximum(softmax_row& row, const fragment& logits, int lower) {
-    float largest = row.max;
-    MLA_UNROLL
-    for (int i = 2 * lower; i < tile_tokens / 2; i += 4)
-      largest = arch::fmax(largest, arch::fmax(logits[i], logits[i + 1]));
-    largest = arch::fmax(largest, arch::shuffle_xor(largest, 1));
-    return row.raise(arch::fmax(largest, arch::shuffle_xor(largest, 2)));
-  }
-
-  template <class Write>
-  MLA_DEVICE void post(Write write) {
-    shared_.math.taken.wait(posts_ ^ 1);
-    write();
-    shared_.math.posted.arrive();
-    posts_ ^= 1;
-  }
-
-  MLA_DEVICE void store_weights(const fragment& weights, vec<float, 2> factors) const {
-    const float scale = power_of_two(ops::weight_exponent);
-    MLA_UNROLL
-    for (int k = 0; k < block_steps; ++k) {
-      arch::register_operand words;
       MLA_UNROLL
-      for (int w = 0; w < 4; ++w) {
-        words[w] = arch::pack<typename ops::type>(weights[(8 * k) + (2 * w)] * scale,
-                                                  weights[(8 * k) + (2 * w) + 1] * scale);
-      }
-      arch::store_matrices(arch::address_of(shared_.math.weights) + place_.operand_offset(k), words);
+      for (float& score : scores) score = to_logit(score, 0.0F);
+      if (masked) mask(tile, first_token, scores);
+      weight_operands weights;
+      weigh(scores, weights);
+      finish_sums();
+      if (tile != first) shared_.release(tile - 1, tile_section::follower_half);
+
+      start_sums(tile, tile_section::leader_half, [&](int k) { return weights[k]; });
+      post(weights);
+      finish_sums();
+      shared_.release(tile, tile_section::leader_half);
     }
-    if (const int lower = place_.lane % 4; lower < 2)
-      shared_.math.factor[place_.row(lower)] = lower == 0 ? factors[0] : factors[1];
-    arch::publish_to_products();
+    if (tile == end_tile_ && tile != first) {
+      start_following(tile - 1);
+      finish_sums();
+      shared_.release(tile - 1, tile_section::follower_half);
+    }
+    output_scale_ = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
   }
 
-  MLA_DEVICE void store_totals(softmax_row (&softmax)[2], float output_scale) const {
-    MLA_UNROLL
-    for (int lower = 0; lower < 2; ++lower) {
-      softmax_row& row = softmax[lower];
-      row.sum += arch::shuffle_xor(row.sum, 1);
-      row.sum += arch::shuffle_xor(row.sum, 2);
-      if (place_.lane % 4 != 0) continue;
-      shared_.math.factor[place_.row(lower)] = row.normaliser() * output_scale;
-      shared_.math.lse[place_.row(lower)] = row.lse();
-    }
-  }
-
-  Storage& shared_;
-  wide_place place_;
-  ring_position<Storage::stages> ring_;
-  int posts_ = 0;  // their parity
-  arch::register_operand held_[held_steps];
-};
-
-template <class Config, class Storage>
-class wide_accumulator {
-  static constexpr int columns = Config::latent / 2;
-  // ptxas wants each instruction to fit in the registers of the launch, which rules out 256.
-  static constexpr int product_columns = 128;
-  static constexpr int products = columns / product_columns;
-
- public:
-  MLA_DEVICE explicit wide_accumulator(Storage& shared) : shared_(shared) {}
-
-  MLA_DEVICE void attend(const decode_args<Config>& /*args*/, const piece& piece) {
-    MLA_UNROLL
-    for (int i = 0; i < columns / 2; ++i) output(i) = 0.0F;
-    MLA_NO_UNROLL
-    for (int left = arch::uniform(piece.end - piece.begin); left > 0; left -= tile_tokens, ring_.advance()) {
-      shared_.math.posted.wait(posts_);
-      rescale();
-      accumulate();
-      shared_.notes[ring_.slot].drained.arrive();
-      release_post();
-    }
-  }
-
-  /// Neighbouring lanes swap halves, so that each has four columns of one row rather than two of two.
+  /// Neighbouring lanes swap pairs, so that each has four of every sixteen columns.
   template <class Visit>
   MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
     const wide_place place;
-    const bool lower = place.lane % 2 != 0;
-    const int row = place.row(lower ? 1 : 0);
-    shared_.math.posted.wait(posts_);
-    const float factor = shared_.math.factor[row];
-    const float lse = shared_.math.lse[row];
-    release_post();
-
-    const bool wanted = row < piece.rows;
-    const auto visit_quad = visit(min(row, piece.rows - 1), lse);
-    const int first = (half() * columns) + (place.lane % 4 / 2 * 4);
+    const bool odd = place.lane % 2 != 0;
+    const int first = (half_ * columns) + (odd ? 8 : 0) + (place.lane % 4 / 2 * 4);
     MLA_UNROLL
-    for (int i = 0; i < columns / 2; i += 4) {
-      vec<float, 4> quad;
+    for (int lower = 0; lower < 2; ++lower) {
+      const float factor = softmax_[lower].normaliser() * output_scale_;
+      vec<float, 4> quads[columns / 16];
       MLA_UNROLL
-      for (int j = 0; j < 2; ++j) {
-        const float received = arch::shuffle_xor(lower ? output(i + j) : output(i + j + 2), 1);
-        quad[j] = lower ? received : output(i + j);
-        quad[j + 2] = lower ? output(i + j + 2) : received;
+      for (int i = 0; i < columns / 16; ++i) {
+        MLA_UNROLL
+        for (int j = 0; j < 2; ++j) {
+          const float left = output_[(8 * i) + (2 * lower) + j] * factor;
+          const float right = output_[(8 * i) + (2 * lower) + j + 4] * factor;
+          const float received = arch::shuffle_xor(odd ? left : right, 1);
+          quads[i][j] = odd ? received : left;
+          quads[i][j + 2] = odd ? right : received;
+        }
       }
-      if (wanted) visit_quad(first + (2 * i), scaled(quad, factor));
+      if (place.row(lower) >= piece.rows) continue;
+      const auto visit_quad = visit(place.row(lower), softmax_[lower].lse());
+      MLA_UNROLL
+      for (int i = 0; i < columns / 16; ++i) visit_quad(first + (16 * i), quads[i]);
     }
+    arch::sync_wave();
   }
 
  private:
-  MLA_DEVICE static int half() { return arch::thread_index() / arch::warpgroup_size; }
-
-  MLA_DEVICE float& output(int i) { return output_[i / (product_columns / 2)][i % (product_columns / 2)]; }
-
-  MLA_DEVICE void release_post() {
-    shared_.math.taken.arrive();
-    posts_ ^= 1;
+  /// The loader has no registers to work out the pieces. The warpgroup that does not lead a piece's first
+  /// tile has the time.
+  MLA_DEVICE void post_next_piece() {
+    const unsigned index = posted_pieces_++;
+    if (half_ == 0 || wave_ != 0) return;
+    piece next;
+    if (!pieces_.next(next)) next.rows = 0;
+    piece_slot& slot = shared_.pieces[index % piece_slots];
+    slot.drained.wait(static_cast<int>(index / piece_slots % 2) ^ 1);
+    slot.piece = next;
+    slot.filled.arrive();
   }
 
-  MLA_DEVICE void rescale() {
+  MLA_DEVICE void start_scores(const query_type& query, unsigned tile, fragment& scores) const {
+    score_section<tile_section::leader_half>(query, tile, half_, scores);
+    score_section<tile_section::follower_half>(query, tile, 1 - half_, scores);
+    if constexpr (Config::rope > 0) score_section<tile_section::rope>(query, tile, 0, scores);
+    arch::commit_products();
+  }
+
+  template <tile_section Section>
+  MLA_DEVICE void score_section(const query_type& query, unsigned tile, int half, fragment& scores) const {
+    const auto rest = arch::shared_operand<>::at(arch::address_of(shared_.query[half]));
+    const auto keys = arch::shared_operand<>::at(shared_.address_of(tile, Section));
+    shared_.wait_until_filled(tile, Section);
+    arch::begin_products();
+    query.template multiply<Section>(scores, rest, keys);
+  }
+
+  /// `first` is the tile's first token, counting from the piece's.
+  [[nodiscard]] MLA_DEVICE bool needs_mask(unsigned tile, int first) const {
+    static_assert(static_cast<int>(row_state::present) == 0);
+    const auto two_states = reinterpret_cast<const std::uint16_t*>(shared_.states(tile))[place_.lane];
+    const bool in_future = shared_.visible[16 * wave_] < first + tile_tokens;  // the first row sees the least
+    return arch::any(two_states != 0 || in_future);
+  }
+
+  MLA_DEVICE void mask(unsigned tile, int first, fragment& logits) {
     const wide_place place;
-    const vec<float, 2> factors{shared_.math.factor[place.row(0)], shared_.math.factor[place.row(1)]};
-    if (!arch::any(factors[0] != 1.0F || factors[1] != 1.0F)) return;
+    const auto state = [&](int token) { return row_state{shared_.states(tile)[token]}; };
+    if (arch::any(state(place.lane) == row_state::corrupt ||
+                  state(place.lane + arch::wave_size) == row_state::corrupt))
+      softmax_[0].sum = softmax_[1].sum = not_a_number;
+    const int visible[2] = {shared_.visible[place.row(0)] - first, shared_.visible[place.row(1)] - first};
     MLA_UNROLL
-    for (int i = 0; i < columns / 2; ++i) output(i) *= factors[wide_place::is_lower(i)];
+    for (int i = 0; i < tile_tokens / 2; ++i) {
+      const int token = place.column(i);
+      if (state(token) != row_state::present || token >= visible[wide_place::is_lower(i)])
+        logits[i] = -infinity;
+    }
   }
 
-  MLA_DEVICE void accumulate() {
-    const auto weights = arch::shared_operand<>::at(arch::address_of(shared_.math.weights));
-    const auto values =
-        arch::shared_operand<true>::at(arch::address_of(&shared_.tiles[ring_.slot]) +
-                                           (half() * (columns / block_values) * cache_block_bytes),
-                                       cache_block_bytes);
+  MLA_DEVICE void weigh(const fragment& logits, weight_operands& weights) {
+    vec<float, 2> largest{-infinity, -infinity};
     MLA_UNROLL
-    for (auto& sums : output_) arch::pin(sums);
+    for (int i = 0; i < tile_tokens / 2; i += 2) {
+      float& own = largest[wide_place::is_lower(i)];
+      own = arch::fmax(own, arch::fmax(logits[i], logits[i + 1]));
+    }
+    if (arch::any(largest[0] > softmax_[0].max + headroom || largest[1] > softmax_[1].max + headroom))
+      raise({across_row(largest[0], arch::fmax), across_row(largest[1], arch::fmax)});
+
+    for (softmax_row& row : softmax_) row.sum *= 0.25F;  // each of a row's four lanes adds to its share
+    const float scale = power_of_two(ops::weight_exponent);
+    MLA_UNROLL
+    for (int i = 0; i < tile_tokens / 2; i += 2) {
+      softmax_row& row = softmax_[wide_place::is_lower(i)];
+      const float low = row.add(logits[i]) * scale;
+      weights[i / 8][i / 2 % 4] = arch::pack<type>(low, row.add(logits[i + 1]) * scale);
+    }
+    for (arch::register_operand& words : weights) arch::pin(words);
+  }
+
+  MLA_DEVICE void raise(vec<float, 2> largest) {
+    finish_sums();
+    const vec<float, 2> factors{softmax_[0].raise(largest[0]), softmax_[1].raise(largest[1])};
+    MLA_UNROLL
+    for (int i = 0; i < columns / 2; ++i) output_[i] *= factors[wide_place::is_lower(i)];
+  }
+
+  /// One place is enough, because the warp that reads a post writes the next.
+  MLA_DEVICE void post(const weight_operands& weights) {
+    MLA_UNROLL
+    for (int k = 0; k < tile_steps; ++k) arch::store_matrices(place_.operand(shared_.weights, k), weights[k]);
+    for (softmax_row& row : softmax_) row.sum = across_row(row.sum, [](float a, float b) { return a + b; });
+    posted_softmax() = {softmax_[0].max, softmax_[1].max, softmax_[0].sum, softmax_[1].sum};
+    arch::publish_to_products();
+    shared_.posted[wave_].arrive();
+  }
+
+  /// Takes over the softmax state as the leader left it after `tile`, and starts adding that tile.
+  MLA_DEVICE void start_following(unsigned tile) {
+    const auto weights = arch::shared_operand<>::at(arch::address_of(&shared_.weights));
+    shared_.posted[wave_].wait(static_cast<int>(tile % 2));
+    const vec<float, 4> state = posted_softmax();
+    if (arch::any(state[0] != softmax_[0].max || state[1] != softmax_[1].max)) raise({state[0], state[1]});
+    softmax_[0].sum = state[2];
+    softmax_[1].sum = state[3];
+    start_sums(tile, tile_section::follower_half, [&](int k) { return weights + (k * step * 2); });
+  }
+
+  /// Starts adding this warpgroup's half of a tile to the output.
+  template <class Weights>
+  MLA_DEVICE void start_sums(unsigned tile, tile_section section, Weights weights) {
+    const auto values = arch::shared_operand<true>::at(shared_.address_of(tile, section), cache_block_bytes);
+    arch::pin(output_);
     arch::begin_products();
     MLA_UNROLL
-    for (int k = 0; k < tile_tokens / step; ++k) {
-      MLA_UNROLL
-      for (int i = 0; i < products; ++i) {
-        const int offset =
-            (i * product_columns / block_values * cache_block_bytes) + (k * step * arch::block_row_bytes);
-        arch::product<typename operands<Config>::type>(output_[i], weights + (k * step * 2), values + offset);
-      }
-    }
+    for (int k = 0; k < tile_steps; ++k)
+      arch::product<type>(output_, weights(k), values + (k * step * arch::block_row_bytes));
     arch::commit_products();
+  }
+
+  MLA_DEVICE void finish_sums() {
     arch::wait_for_products<0>();
-    MLA_UNROLL
-    for (auto& sums : output_) arch::pin(sums);
+    arch::pin(output_);
+  }
+
+  /// Joins the values of the four lanes that share a row.
+  template <class Join>
+  MLA_DEVICE static float across_row(float x, Join join) {
+    x = join(x, arch::shuffle_xor(x, 1));
+    return join(x, arch::shuffle_xor(x, 2));
+  }
+
+  [[nodiscard]] MLA_DEVICE vec<float, 4>& posted_softmax() const {
+    return shared_.softmax[(8 * place_.wave) + (place_.lane / 4)];
   }
 
   Storage& shared_;
-  ring_position<Storage::stages> ring_;
-  int posts_ = 0;  // their parity
-  float output_[products][product_columns / 2];
+  Pieces& pieces_;
+  wide_place place_;
+  int wave_ = arch::wave_index() % 4;  // as in place_, but known to be uniform
+  int half_ = arch::wave_index() / 4 % 2;
+  unsigned posted_pieces_ = 0;
+  unsigned end_tile_ = 0;   // of the latest piece
+  softmax_row softmax_[2];  // between tiles, every lane of a row has the whole sum
+  float output_scale_ = 0.0F;
+  float output_[columns / 2];
 };
 
 template <class Config>
-struct wide_jobs {
-  static constexpr int rows = wide_rows;
-  static constexpr int waves = 16;
-  using tile = cache_tile<Config, true>;
-  using storage = wide_storage<Config>;
-  static constexpr int reserved_bytes = 1024;
-  static constexpr int arrivals = 2 * arch::warpgroup_size;
-  static constexpr int launch_threads = 512;
-  static constexpr int loader_registers = 96;
+struct wide_loop {
+ private:
+  static constexpr tile requested = Config::sm_90a_tile;
+  static constexpr int most_stages = Config::latent == 512 ? 2 : 3;
+  static constexpr int stages = requested.stages != automatic ? requested.stages : most_stages;
+  static_assert(
+      stages >= 2 && stages <= most_stages,
+      "An sm_90a tile must have at least two stages, and its stages must fit in 227 KiB of shared memory.");
+
+ public:
+  static constexpr tile shape{.tokens = tile_tokens, .rows = wide_rows, .waves = 12, .stages = stages};
+  static constexpr int threads = shape.waves * arch::wave_size;
+  static constexpr int workgroups_per_cu = 1;
   static constexpr loop_costs costs{.granule_log2 = 4, .piece = 160, .cut = 256, .least_share = 128};
 
-  template <class Storage, class Body>
-  MLA_DEVICE static void run(Storage& shared, int wave, const piece* first, Body& body) {
-    if (wave < 8) {
-      arch::grow_registers<160>();
-      follow<wide_accumulator<Config, Storage>>(shared, first, body);
+  using storage = wide_storage<Config, clamp(stages, 2, most_stages)>;
+
+  MLA_DEVICE static void prepare(storage& shared) {
+    if (const int thread = arch::thread_index(); thread < piece_slots) {
+      shared.pieces[thread].filled.init(arch::wave_size);
+      shared.pieces[thread].drained.init(threads);
+    }
+    shared.prepare();
+  }
+
+  template <class Pieces, class Body>
+  MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
+    if (arch::wave_index() >= 8) {
+      arch::shrink_registers<24>();
+      follow<wide_loader<Config, storage>>(shared, pieces.first(), body);
+      arch::wait_for_copies<0>();
     } else {
-      arch::shrink_registers<96>();
-      follow<wide_scorer<Config, Storage>>(shared, first, body);
+      arch::grow_registers<240>();  // the products' operands take 208, and cannot use the first 24
+      wide_math<Config, storage, Pieces>(shared, pieces).run(body);
     }
   }
-};
 
-template <class Config>
-using wide_loop = pipeline<Config, wide_jobs<Config>>;
+  template <class State>
+  MLA_DEVICE static void attend(State& state, const decode_args<Config>& args, const piece& piece) {
+    state.attend(args, piece);
+  }
+
+  template <class State, class Visit>
+  MLA_DEVICE static void for_each_output(State& state, const decode_args<Config>& /*args*/,
+                                         const piece& piece, Visit visit) {
+    state.for_each_output(piece, visit);
+  }
+};
 
 }  // namespace mla::detail::hopper

@@ -1,0 +1,112 @@
+// The wide loop's loader. The math leaves it 24 registers, so it only follows the pieces that it is told of.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/arch.hpp"
+#include "mla/mainloop/hopper/gather.hpp"
+#include "mla/mainloop/hopper/wide_ring.hpp"
+#include "mla/mainloop/prefetch.hpp"
+#include "mla/paging/piece.hpp"
+
+namespace mla::detail::hopper {
+
+/// Eight lanes copy four rows of each tile, 16 tokens apart so that they have the same swizzle. They look up
+/// those of two tiles at once, one row each.
+template <class Config, class Storage>
+class wide_loader {
+  static constexpr int row_lanes = arch::block_chunks;
+  static constexpr int own_rows = 4;
+  static constexpr int row_distance = tile_tokens / own_rows;
+  static constexpr int lookup_tokens = 2 * tile_tokens;
+
+ public:
+  MLA_DEVICE explicit wide_loader(Storage& shared) : shared_(shared) {}
+
+  MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
+    const auto entry_at = [&](int token) {
+      return token < piece.end ? read_entry(args, piece.request, token) : 0;
+    };
+    std::int32_t entry = entry_at(piece.begin + own_token());
+
+    // The first piece's q was asked for when the kernel started.
+    if (const int row = thread() / 2; tile_ > 0 && thread() % 2 == 0 && row < piece.rows)
+      prefetch_query(args, piece, row);
+    // Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
+    const arch::l2_policy policy(piece.request.rows == piece.rows);
+
+    row_location row{};
+    MLA_NO_UNROLL
+    for (int first = 0; first < arch::uniform(piece.end - piece.begin); first += tile_tokens, ++tile_) {
+      const int leader = first / tile_tokens % 2;
+      if (leader == 0) {
+        const int token = piece.begin + first + own_token();
+        row = locate_row(args, entry, token);
+        if (token >= piece.end) row.state = row_state::masked;
+        entry = entry_at(token + lookup_tokens);
+      }
+      load_tile(args, row, leader, policy);
+    }
+  }
+
+  /// The math warps hand out the output.
+  template <class Visit>
+  MLA_DEVICE void for_each_output(const piece& /*piece*/, Visit /*visit*/) {}
+
+ private:
+  MLA_DEVICE static int thread() { return arch::fresh_thread() % arch::warpgroup_size; }
+
+  /// Of a lookup.
+  MLA_DEVICE static int own_token() {
+    const int index = thread();
+    return (index / row_lanes) + (index % row_lanes * row_distance);
+  }
+
+  /// `leader` also says which of the lookup's two tiles this is.
+  MLA_DEVICE void load_tile(const decode_args<Config>& args, row_location row, int leader,
+                            arch::l2_policy policy) {
+    constexpr int half_bytes = operands<Config>::latent_bytes / 2;
+    const row_source own = row_source::of(args, row);
+    const unsigned present = arch::ballot(row.state == row_state::present) >> (leader * own_rows);
+    load_section<half_bytes>(tile_section::leader_half, own.latent + (leader * half_bytes), present, leader,
+                             policy);
+    if (const int token = own_token(); token / tile_tokens == leader) {
+      shared_.states(tile_)[token % tile_tokens] = static_cast<std::uint8_t>(row.state);
+      shared_.filled(tile_, tile_section::leader_half).arrive();
+    }
+    load_section<half_bytes>(tile_section::follower_half, own.latent + ((1 - leader) * half_bytes), present,
+                             leader, policy);
+    if constexpr (Config::rope > 0)
+      load_section<operands<Config>::rope_bytes>(tile_section::rope, own.rope, present, leader, policy);
+  }
+
+  /// `own` is in the row that this lane looked up. Bit 8g + i of `present` is row i of the warp's g-th eight
+  /// lanes; a row that is not present becomes zeros.
+  template <int Bytes>
+  MLA_DEVICE void load_section(tile_section section, const unsigned char* own, unsigned present, int leader,
+                               arch::l2_policy policy) {
+    const int index = thread();
+    const int chunk = index % row_lanes;
+    const int first_lane = (index % arch::wave_size) - chunk;
+    const arch::shared_address to =
+        arch::swizzled_address(shared_.address_of(tile_, section), index / row_lanes, chunk);
+    shared_.wait_for_room(tile_, section);
+    MLA_UNROLL
+    for (int i = 0; i < own_rows; ++i) {
+      const unsigned char* from =
+          arch::shuffle<row_lanes>(own, (leader * own_rows) + i) + (chunk * arch::chunk_bytes);
+      const bool wanted = (present >> first_lane >> i & 1) != 0 && chunk * arch::chunk_bytes < Bytes;
+      MLA_UNROLL
+      for (int block = 0; block * arch::block_row_bytes < Bytes; ++block) {
+        arch::copy_16(to + (block * cache_block_bytes) + (i * row_distance * arch::block_row_bytes),
+                      from + (block * arch::block_row_bytes), wanted, policy);
+      }
+    }
+    shared_.filled(tile_, section).arrive_after_copies();
+  }
+
+  Storage& shared_;
+  unsigned tile_ = 0;
+};
+
+}  // namespace mla::detail::hopper

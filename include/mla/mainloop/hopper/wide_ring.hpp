@@ -1,0 +1,102 @@
+// The shared memory of the wide loop.
+//
+// Little more than two tiles fit beside q, so a tile is loaded and released in three sections, which are
+// loaded in the order that their slots come free. Tiles are numbered through all of a workgroup's pieces.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/nvidia/wgmma.hpp"
+#include "mla/mainloop/hopper/ring.hpp"
+
+namespace mla::detail::hopper {
+
+inline constexpr int wide_rows = 64;
+
+/// Math warpgroup i % 2 leads a piece's i-th tile, and holds that half of the output's columns.
+enum class tile_section { leader_half, follower_half, rope };
+
+/// A swizzled block of [64 tokens or query rows, 64 values].
+struct alignas(1024) wide_block {
+  static constexpr int values = 64;
+  static constexpr int steps = values / step;
+  unsigned char bytes[cache_block_bytes];
+};
+
+/// The latent ring holds `Stages` tiles and a half.
+template <class Config, int Stages>
+struct wide_storage {
+  static constexpr int half_blocks = Config::latent / 2 / wide_block::values;
+  static constexpr int half_slots = (2 * Stages) + 1;
+  static constexpr int rope_slots = Stages - 1;  // only the scores need a rope part
+  static constexpr int note_slots = 4;
+  static_assert(Stages < note_slots);
+
+  struct tile_notes {
+    std::uint8_t states[tile_tokens];  // each a row_state
+    arch::mbarrier filled[3];          // by section
+    arch::mbarrier drained[3];
+  };
+
+  wide_block halves[half_slots][half_blocks];
+  wide_block ropes[rope_slots];
+  wide_block query[2][half_blocks - 1];  // see wide_query
+
+  // What a tile's leader posts. Each warp posts to the one that has the same rows.
+  wide_block weights;
+  vec<float, 4> softmax[wide_rows / 2];  // two rows' max, then their sums
+  arch::mbarrier posted[4];
+
+  int visible[wide_rows];  // the tokens that a row sees, counting from the piece's first
+  tile_notes notes[note_slots];
+  piece_slot pieces[piece_slots];
+
+  MLA_DEVICE void prepare() {
+    const int thread = arch::thread_index();
+    if (thread < 3 * note_slots) {
+      // At the first section, the loader's threads that write the states arrive twice.
+      notes[thread / 3].filled[thread % 3].init(arch::warpgroup_size + (thread % 3 == 0 ? tile_tokens : 0));
+      notes[thread / 3].drained[thread % 3].init(arch::warpgroup_size);
+    }
+    if (thread < 4) posted[thread].init(arch::wave_size);
+  }
+
+  [[nodiscard]] MLA_DEVICE arch::shared_address address_of(unsigned tile, tile_section section) const {
+    if (section == tile_section::rope) return arch::address_of(&ropes[tile % rope_slots]);
+    return arch::address_of(halves[((2 * tile) + static_cast<unsigned>(section)) % half_slots]);
+  }
+
+  [[nodiscard]] MLA_DEVICE auto& states(unsigned tile) { return notes[tile % note_slots].states; }
+
+  [[nodiscard]] MLA_DEVICE arch::mbarrier& filled(unsigned tile, tile_section section) {
+    return notes[tile % note_slots].filled[static_cast<int>(section)];
+  }
+
+  MLA_DEVICE void wait_until_filled(unsigned tile, tile_section section) {
+    filled(tile, section).wait(lap_of(tile));
+    arch::publish_to_products();
+  }
+
+  /// By the warpgroup that reads the section last.
+  MLA_DEVICE void release(unsigned tile, tile_section section) { drained(tile, section).arrive(); }
+
+  /// Waits for the release of what had this section's slot before.
+  MLA_DEVICE void wait_for_room(unsigned tile, tile_section section) {
+    const auto wait_for = [&](unsigned earlier, tile_section held) {
+      drained(earlier, held).wait(lap_of(earlier));
+    };
+    if (section == tile_section::leader_half) wait_for(tile - Stages - 1, tile_section::follower_half);
+    if (section == tile_section::follower_half) wait_for(tile - Stages, tile_section::leader_half);
+    if (section == tile_section::rope) wait_for(tile - rope_slots, tile_section::rope);
+  }
+
+ private:
+  /// The tiles just before 0 have an odd lap, and so count as released.
+  MLA_DEVICE static int lap_of(unsigned tile) { return static_cast<int>(tile / note_slots % 2); }
+
+  [[nodiscard]] MLA_DEVICE arch::mbarrier& drained(unsigned tile, tile_section section) {
+    return notes[tile % note_slots].drained[static_cast<int>(section)];
+  }
+};
+
+}  // namespace mla::detail::hopper
