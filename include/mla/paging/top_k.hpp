@@ -33,8 +33,9 @@ struct detail::paging<top_k> {
   MLA_HOST_DEVICE static int entry_of(int token, int /*page_size*/) { return token; }
 
   MLA_HOST_DEVICE static row_location locate(std::int32_t slot, int /*token*/, pool_shape pool) {
-    if (slot < 0) return {0, 0, slot == -1 ? row_state::masked : row_state::corrupt};
-    return whole_pages::locate(whole_pages::entry_of(slot, pool.page_size), slot, pool);
+    row_location row = whole_pages::locate(whole_pages::entry_of(slot, pool.page_size), slot, pool);
+    if (slot < 0) row.state = slot == -1 ? row_state::masked : row_state::corrupt;
+    return row;
   }
 };
 
