@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .build import AuditError
 
 RARE_MARK = "; rare path"
+STEP_MARK = "; end of a step"
 KINDS = ("mfma", "valu", "lds", "load", "scalar", "wait")
 
 
@@ -37,12 +38,15 @@ class Instruction:
         return int(found[1]) if found else None
 
 
+STEP_BARRIER = Instruction("s_barrier", STEP_MARK)
+
+
 @dataclass
 class Block:
     label: str
     instructions: list[Instruction] = field(default_factory=list)
     successors: list[int] = field(default_factory=list)
-    rare: bool = False
+    rare: int | None = None  # the reason that its mark gives
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,20 @@ class MainLoop:
     label: str
     hot: list[Instruction]  # one trip by the longest path with no rare block
     light: list[Instruction]  # the same for a wave that skips what MFMAs it can
-    rare_extra: int  # the most instructions that one rare block adds to a trip
+    rare_extra: dict[int, int]  # by reason, the most instructions that one rare block adds to a trip
     longest: int  # instructions of the longest trip, rare blocks allowed
     rivals: int  # other innermost loops with MFMAs; each has fewer instructions per MFMA
+
+    def from_start_of_step(self, times: int) -> "MainLoop":
+        """`times` trips in a row. The compiler may have begun the loop anywhere in a step."""
+
+        def turned(trip: list[Instruction]) -> list[Instruction]:
+            if STEP_BARRIER not in trip:
+                raise AuditError(f"loop {self.label} does not mark the end of its step")
+            start = trip.index(STEP_BARRIER) + 1
+            return (trip[start:] + trip[:start]) * times
+
+        return replace(self, hot=turned(self.hot), light=turned(self.light), longest=self.longest * times)
 
 
 def parse(text: str) -> list[Kernel]:
@@ -72,12 +87,21 @@ def parse(text: str) -> list[Kernel]:
     return kernels
 
 
+def _mark_last_barrier(block: Block) -> None:
+    places = [i for i, instruction in enumerate(block.instructions) if instruction.opcode == "s_barrier"]
+    if not places:
+        raise AuditError("the mark of a step's end has come apart from its barrier")
+    block.instructions[places[-1]] = STEP_BARRIER
+
+
 def parse_blocks(body: str) -> list[Block]:
     blocks = [Block("entry")]
     for line in map(str.strip, body.splitlines()):
         code = line.partition(";")[0].strip()
         if line.startswith(RARE_MARK):
-            blocks[-1].rare = True
+            blocks[-1].rare = int(line.removeprefix(RARE_MARK), 0)
+        elif line.startswith(STEP_MARK):
+            _mark_last_barrier(blocks[-1])
         elif code.startswith(".LBB"):
             blocks.append(Block(code.rstrip(":")))
         elif code and not code.startswith("."):
@@ -160,7 +184,7 @@ class _Loops:
         """Empty if every trip meets a rare block that is not allowed. An inner loop counts as one trip."""
         paths: dict[int, list[Instruction]] = {}
         for block in self.order:
-            if block not in self.bodies[header] or (self.blocks[block].rare and block not in allowed_rare):
+            if block not in self.bodies[header] or (self.blocks[block].rare is not None and block not in allowed_rare):
                 continue
             earlier = [paths[p] for p in self.predecessors[block] if p in paths]
             if earlier or block == header:
@@ -168,18 +192,28 @@ class _Loops:
         return max((paths[latch] for latch in self._latches(header) if latch in paths), key=measure, default=[])
 
 
-def main_loop(blocks: list[Block]) -> MainLoop:
-    """Of the innermost loops whose hot path has MFMAs, the one with the most instructions per MFMA."""
+def main_loops(blocks: list[Block], crews: int = 1) -> list[MainLoop]:
+    """One for each crew of waves, the one with the softmax first.
+
+    Of the innermost loops whose hot path has MFMAs, they are those with the most instructions per MFMA.
+    """
     loops = _Loops(blocks)
     trips = {header: loops.longest_trip(header, set()) for header in loops.bodies}
     trips = {header: trip for header, trip in trips.items() if count(trip, "mfma") > 0}
     innermost = [header for header in trips if loops.bodies[header] & trips.keys() == {header}]
-    if not innermost:
-        raise AuditError("the kernel has no loop with an MFMA in it")
-    header = max(innermost, key=lambda h: len(trips[h]) / count(trips[h], "mfma"))
-    hot = trips[header]
-    rare = {block for block in loops.bodies[header] if blocks[block].rare}
-    extra = max((len(loops.longest_trip(header, {block})) - len(hot) for block in rare), default=0)
-    light = loops.longest_trip(header, set(), _length_with_fewest_mfmas)
-    longest = len(loops.longest_trip(header, rare))
-    return MainLoop(blocks[header].label, hot, light, extra, longest, len(innermost) - 1)
+    if len(innermost) < crews:
+        raise AuditError("a crew of the kernel has no loop with an MFMA in it")
+    innermost.sort(key=lambda h: -len(trips[h]) / count(trips[h], "mfma"))
+
+    def describe(header: int) -> MainLoop:
+        hot = trips[header]
+        rare = {block: why for block in loops.bodies[header] if (why := blocks[block].rare) is not None}
+        extra: dict[int, int] = {}
+        for block, why in rare.items():
+            extra[why] = max(extra.get(why, 0), len(loops.longest_trip(header, {block})) - len(hot))
+        light = loops.longest_trip(header, set(), _length_with_fewest_mfmas)
+        longest = len(loops.longest_trip(header, set(rare)))
+        return MainLoop(blocks[header].label, hot, light, extra, longest, len(innermost) - crews)
+
+    chosen = map(describe, innermost[:crews])
+    return sorted(chosen, key=lambda loop: not any(i.opcode.startswith("v_exp") for i in loop.hot))

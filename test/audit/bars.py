@@ -52,6 +52,9 @@ def of_main_loop(figures: Figures) -> list[Bar]:
     if name == "fp8-fast":
         limit = AITER_INSTRUCTIONS[figures.chip.target]
         bars.append(Bar("instructions per token", sum(figures.instructions.values()), limit))
+    if figures.config.rows == 64:
+        mfma = figures.pipe_clocks["mfma"]
+        bars += [Bar(f"{pipe} clocks per token", figures.pipe_clocks[pipe], mfma) for pipe in ("valu", "lds")]
     if name in ("bf16", "fp8"):
         # The pipes may exceed the budget together if each is well under it and the replay shows them overlap.
         together = sum(figures.pipe_clocks.values())

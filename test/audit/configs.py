@@ -44,5 +44,6 @@ CONFIGS = {
         Config("fp8-64-rows", _FP8, rows=64),
         Config("fp8-fast-64-rows", _FAST, rows=64),
         Config("ds_v32-sparse-64-rows", "using cache = ds_v32; using paging = top_k;", rows=64),
+        Config("fp8-sparse-any-page-64-rows", f"{_FP8} using paging = top_k;", rows=64, page_size=None),
     )
 }

@@ -1,5 +1,6 @@
 """Joins what the assembly shows with what the simulator counts."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ class Figures:
     chip: Chip
     config: Config
     kernel: Kernel
-    loop: MainLoop
+    loops: list[MainLoop]  # one for each crew of four waves, over the same tokens
     row_bytes: int
     latent: int
     lds_bytes: int
@@ -54,10 +55,19 @@ def _tokens_per_trip(loop: MainLoop, waves: int, per_token: dict[str, float]) ->
     return int(tokens)
 
 
-def _trip_of_each_wave(loop: MainLoop, waves: int, simulated_mfmas: float) -> list[list[Instruction]]:
-    """As many waves take the hot path, and the rest the light one, as gives the simulator's MFMAs."""
-    for busy in range(waves, 0, -1):
-        trips = [loop.hot] * busy + [loop.light] * (waves - busy)
+def _in_step(loops: list[MainLoop]) -> list[MainLoop]:
+    """The crews share their barriers, but one's loop may be unrolled further than the other's."""
+    if len(loops) == 1:
+        return loops
+    counts = [max(assembly.barriers(loop.hot), 1) for loop in loops]
+    return [loop.from_start_of_step(math.lcm(*counts) // count) for loop, count in zip(loops, counts, strict=True)]
+
+
+def _trip_of_each_wave(loops: list[MainLoop], simulated_mfmas: float) -> list[list[Instruction]]:
+    """As many scoring waves take the hot path, and the rest the light one, as gives the simulator's MFMAs."""
+    loop, *others = loops
+    for busy in range(SIMDS, 0, -1):
+        trips = [loop.hot] * busy + [loop.light] * (SIMDS - busy) + [other.hot for other in others] * SIMDS
         if sum(assembly.count(trip, "mfma") for trip in trips) == simulated_mfmas:
             return trips
     raise AuditError(f"the MFMAs of loop {loop.label} do not add up to those that the simulator ran")
@@ -70,15 +80,15 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
     short, long = (_first_numbers(probe, ["count", *options, n * PIECE_TOKENS]) for n in (1, 2))
     per_token = {name: (long[name] - short.get(name, 0)) / PIECE_TOKENS for name in long}
 
-    loop = assembly.main_loop(kernel.blocks)
     waves = int(launch["threads"]) // 64
-    tokens = _tokens_per_trip(loop, waves, per_token)
-    trip_of_wave = _trip_of_each_wave(loop, waves, per_token["mfma"] * tokens)
+    loops = _in_step(assembly.main_loops(kernel.blocks, waves // SIMDS))
+    tokens = _tokens_per_trip(loops[0], waves, per_token)
+    trip_of_wave = _trip_of_each_wave(loops, per_token["mfma"] * tokens)
     executed = [instruction for trip in trip_of_wave for instruction in trip]
 
     instructions = {kind: assembly.count(executed, kind) / tokens for kind in assembly.KINDS}
-    rare_entries = sum(entries for name, entries in short.items() if name.startswith("rare@"))
-    instructions["rare"] = rare_entries / PIECE_TOKENS * loop.rare_extra
+    rare_costs = (short.get(f"rare@{why}", 0) * extra for loop in loops for why, extra in loop.rare_extra.items())
+    instructions["rare"] = sum(rare_costs) / PIECE_TOKENS
 
     lds_bytes = int(launch["lds_bytes"]) + kernel.resources["group_segment_fixed_size"]
     fitting = chip.resident_workgroups(kernel.resources["vgpr_count"], lds_bytes, waves)
@@ -99,7 +109,7 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
         chip=chip,
         config=config,
         kernel=kernel,
-        loop=loop,
+        loops=loops,
         row_bytes=int(launch["row_bytes"]),
         latent=int(launch["latent"]),
         lds_bytes=lds_bytes,
@@ -111,7 +121,7 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
         pipe_clocks={"mfma": mfma / simds, "valu": valu / simds + rare, "lds": lds + conflicts},
         conflict_clocks=conflicts,
         replayed_clocks=trip_clocks / (tokens * resident) + rare,
-        instructions_if_rare=(len(executed) + (loop.longest - len(loop.hot)) * waves) / tokens,
+        instructions_if_rare=(len(executed) + sum(loop.longest - len(loop.hot) for loop in loops) * SIMDS) / tokens,
         bytes_read=per_token["bytes_read"],
         bytes_in_flight=sum(map(pipes.least_bytes_in_flight, trip_of_wave)) * cache_share * resident,
         relative_error=max(short["relative_error"], long["relative_error"]),

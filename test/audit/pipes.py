@@ -11,6 +11,7 @@ from .chips import LANES, SIMDS, Chip
 ISSUE_CLOCKS = 4  # a SIMD is 16 lanes wide, and a wave issues at most one instruction in this time
 LDS_LATENCY = 64
 LDS_WRITE_BYTES_PER_CLOCK = 128
+PACKED_FP32 = re.compile(r"v_pk_\w+_[fb]32")  # these cannot issue while an MFMA of any wave runs
 QUARTER_RATE = ("v_exp", "v_log", "v_rcp", "v_rsq", "v_sqrt", "v_mul_lo_u32", "v_mul_hi_", "v_mad_u64", "v_mad_i64")
 
 
@@ -93,7 +94,7 @@ class _ComputeUnit:
         return now + ISSUE_CLOCKS
 
     def earliest(self, instruction: Instruction, now: float, simd: int) -> float:
-        if instruction.kind == "mfma":
+        if instruction.kind == "mfma" or PACKED_FP32.match(instruction.opcode):
             return max(now, self.valu[simd], self.mfma[simd])
         return max(now, self.valu[simd]) if instruction.kind == "valu" else now
 
@@ -110,20 +111,23 @@ def replay(trip_of_wave: list[list[Instruction]], chip: Chip, workgroups: int, c
     unit = _ComputeUnit(chip, conflict_factor)
     lds_results: list[list[float]] = [[] for _ in range(waves * workgroups)]
     at_barrier: list[list[tuple[int, int]]] = [[] for _ in range(workgroups)]
-    ready = [(0.0, wave, 0) for wave in range(waves * workgroups)]  # time, wave, position
+    ready = [(0.0, 0, wave, 0) for wave in range(waves * workgroups)]  # time, -priority, wave, position
     now = 0.0
     while ready:
-        now, wave, position = heapq.heappop(ready)
+        now, rank, wave, position = heapq.heappop(ready)
         if position == len(programs[wave]):
             continue
         instruction = programs[wave][position]
+        if instruction.opcode == "s_setprio":
+            rank = -int(instruction.operands)
         if (start := unit.earliest(instruction, now, wave % SIMDS)) > now:
-            heapq.heappush(ready, (start, wave, position))
+            heapq.heappush(ready, (start, rank, wave, position))
         elif instruction.opcode != "s_barrier":
-            heapq.heappush(ready, (unit.issue(instruction, now, wave % SIMDS, lds_results[wave]), wave, position + 1))
+            done = unit.issue(instruction, now, wave % SIMDS, lds_results[wave])
+            heapq.heappush(ready, (done, rank, wave, position + 1))
         else:
             waiting = at_barrier[wave // waves]
-            waiting.append((wave, position + 1))
+            waiting.append((rank, wave, position + 1))
             if len(waiting) == waves:
                 while waiting:
                     heapq.heappush(ready, (now + ISSUE_CLOCKS, *waiting.pop()))

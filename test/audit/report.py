@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from .assembly import KINDS, Kernel
+from .assembly import KINDS, Kernel, MainLoop
 from .figures import Figures
 from .grid import GRID
 
@@ -104,7 +104,10 @@ def grid(microseconds: dict[str, list[float]]) -> str:
 
 
 def opcodes(figures: Figures) -> str:
-    loop = figures.loop
+    return "\n".join(_opcodes(figures, loop) for loop in figures.loops)
+
+
+def _opcodes(figures: Figures, loop: MainLoop) -> str:
     counts = Counter(instruction.opcode for instruction in loop.hot)
     waits = [allowed for i in loop.hot if (allowed := i.waits_for("vmcnt")) is not None]
     return (

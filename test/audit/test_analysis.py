@@ -22,7 +22,7 @@ KERNEL = f"""
 .LBB0_3:
     s_barrier
     s_cbranch_vccz .LBB0_4
-    ; rare path
+    ; rare path 3
     v_mul_f32_e32 v0, v0, v1
     v_mul_f32_e32 v2, v2, v1
 .LBB0_4:
@@ -35,6 +35,28 @@ KERNEL = f"""
     s_endpgm
 """
 
+# One loop for each crew. The compiler began the first in the middle of a step.
+TWO_CREWS = f"""
+    s_cbranch_scc1 .LBB0_2
+.LBB0_1:
+    {MFMA}
+    s_barrier
+    ; end of a step
+    v_mov_b32_e32 v0, v1
+    v_mov_b32_e32 v2, v1
+    s_barrier
+    s_cbranch_scc1 .LBB0_1
+    s_endpgm
+.LBB0_2:
+    {MFMA}
+    s_barrier
+    v_exp_f32_e32 v0, v0
+    s_barrier
+    ; end of a step
+    s_cbranch_scc1 .LBB0_2
+    s_endpgm
+"""
+
 
 def trip(*lines):
     return assembly.parse_blocks("\n".join(lines))[0].instructions
@@ -42,19 +64,29 @@ def trip(*lines):
 
 class MainLoop(unittest.TestCase):
     def test_takes_the_longest_path_of_the_inner_loop_but_for_rare_blocks(self):
-        loop = assembly.main_loop(assembly.parse_blocks(KERNEL))
+        (loop,) = assembly.main_loops(assembly.parse_blocks(KERNEL))
         self.assertEqual(loop.label, ".LBB0_2")
         counts = {kind: assembly.count(loop.hot, kind) for kind in assembly.KINDS}
         self.assertEqual(counts, {"mfma": 2, "valu": 1, "lds": 1, "load": 0, "scalar": 4, "wait": 1})
-        self.assertEqual((len(loop.light), loop.rare_extra, loop.longest), (7, 2, 11))
+        self.assertEqual((len(loop.light), loop.rare_extra, loop.longest), (7, {3: 2}, 11))
 
     def test_counts_an_unmarked_branch_in_full(self):
-        loop = assembly.main_loop(assembly.parse_blocks(KERNEL.replace(assembly.RARE_MARK, "")))
+        (loop,) = assembly.main_loops(assembly.parse_blocks(KERNEL.replace(assembly.RARE_MARK, ";")))
         self.assertEqual(len(loop.hot), 11)
+
+    def test_lines_up_two_crews_with_the_scoring_one_first(self):
+        loops = [loop.from_start_of_step(1) for loop in assembly.main_loops(assembly.parse_blocks(TWO_CREWS), 2)]
+        self.assertEqual([loop.label for loop in loops], [".LBB0_2", ".LBB0_1"])
+        self.assertEqual([[i.kind for i in loop.hot].index("mfma") for loop in loops], [1, 4])
+
+    def test_refuses_two_crews_that_it_cannot_line_up(self):
+        loops = assembly.main_loops(assembly.parse_blocks(TWO_CREWS.replace(assembly.STEP_MARK, "")), 2)
+        with self.assertRaisesRegex(AuditError, "does not mark"):
+            loops[0].from_start_of_step(1)
 
     def test_refuses_a_kernel_without_one(self):
         with self.assertRaisesRegex(AuditError, "no loop with an MFMA"):
-            assembly.main_loop(assembly.parse_blocks(f"{MFMA}\ns_endpgm"))
+            assembly.main_loops(assembly.parse_blocks(f"{MFMA}\ns_endpgm"))
 
 
 class BytesInFlight(unittest.TestCase):
@@ -79,6 +111,17 @@ class Replay(unittest.TestCase):
     def test_waves_share_their_simd_and_the_lds(self):
         self.assertEqual(self.clocks([trip(MFMA)] * 8), 32)
         self.assertEqual(self.clocks([trip("ds_read_b128 v[0:3], v4")] * 4), 32)
+
+    def test_packed_fp32_waits_for_the_mfma(self):
+        self.assertEqual(self.clocks([trip(MFMA, "v_pk_mul_f32 v[8:9], v[8:9], v[8:9]")] * 4), 20)
+
+    def test_the_higher_priority_issues_first(self):
+        def clocks(of_vector, of_matrix):
+            vector = trip(f"s_setprio {of_vector}", *["v_mov_b32 v8, v9"] * 12, "s_barrier")
+            matrix = trip(f"s_setprio {of_matrix}", *[MFMA] * 4, "s_barrier")
+            return self.clocks([vector] * 4 + [matrix] * 4)
+
+        self.assertEqual((clocks(0, 1), clocks(1, 0)), (72, 110))
 
     def test_a_barrier_waits_for_the_slowest_wave(self):
         early, late = trip("s_nop 9", "s_barrier", "s_barrier"), trip("s_barrier", "s_nop 9", "s_barrier")

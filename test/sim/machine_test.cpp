@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "mla/arch/amd/instructions.hpp"
+#include "mla/arch/amd/runtime.hpp"
 #include "sim/control.hpp"
 
 namespace mla::sim {
@@ -264,6 +265,16 @@ TEST(Order, LanesMustMeet) {
                }),
                "diverged");
   EXPECT_DEATH(run_wave([] { arch::uniform(lane()); }), "lanes differ");
+}
+
+// ---- The runtime
+
+TEST(Runtime, EachErrorForMissingCodeMeansAnUnsupportedDevice) {
+  for (const hipError_t error : {hipErrorNoBinaryForGpu, hipErrorInvalidDeviceFunction,
+                                 hipErrorInvalidKernelFile, hipErrorInvalidImage}) {
+    EXPECT_EQ(arch::to_status(error, "call").code, status_code::unsupported_device) << error;
+  }
+  EXPECT_EQ(arch::to_status(hipErrorInvalidValue, "call").code, status_code::runtime_error);
 }
 
 }  // namespace

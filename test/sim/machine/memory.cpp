@@ -56,7 +56,7 @@ struct memory {
   std::array<std::size_t, lanes> started_by_lane{};
   std::map<std::tuple<lds_access, int>, std::array<std::vector<int>, lanes>>
       lds_offsets;  // by kind and bytes
-  std::map<std::string, std::array<int, lanes>> rare_paths;
+  std::map<int, std::array<int, lanes>> rare_paths;
 
   std::vector<watched_range> watched;
   machine_counters counters;
@@ -134,13 +134,13 @@ void retire_accesses() {
 
   for (const auto& [kind, offsets] : state.lds_offsets) count_lds_time(get<0>(kind), get<1>(kind), offsets);
   state.lds_offsets.clear();
-  for (const auto& [name, entries] : state.rare_paths)
-    state.counters.rare_paths[name] += std::ranges::max(entries);
+  for (const auto& [reason, entries] : state.rare_paths)
+    state.counters.rare_paths[reason] += std::ranges::max(entries);
   state.rare_paths.clear();
 }
 
-void enter_rare_path(site where) {
-  if (settings().counting) ++state.rare_paths[name_of(where)][lane()];
+void enter_rare_path(int reason) {
+  if (settings().counting) ++state.rare_paths[reason][lane()];
 }
 
 void* lds_base() { return state.lds.get(); }

@@ -39,7 +39,7 @@ void print_counters() {
             << counted.lds_conflict_clocks << "\nbytes_read " << counted.watched_bytes << "\ndistinct_bytes "
             << counted.distinct_bytes << '\n';
   for (const auto& [site, count] : counted.barriers) std::cout << "barrier@" << site << ' ' << count << '\n';
-  for (const auto& [site, count] : counted.rare_paths) std::cout << "rare@" << site << ' ' << count << '\n';
+  for (const auto& [why, count] : counted.rare_paths) std::cout << "rare@" << why << ' ' << count << '\n';
 }
 
 }  // namespace

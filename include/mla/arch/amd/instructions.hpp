@@ -63,6 +63,12 @@ MLA_DEVICE void* lds_base() {
 /// Orders LDS reads and writes. Loads from global memory, to registers or to LDS, stay in flight.
 MLA_DEVICE void sync_workgroup() { __syncthreads(); }
 
+/// s_setprio: of the waves of a SIMD that are ready to issue, the one with the highest priority does.
+template <int Priority>
+MLA_DEVICE void set_priority() {
+  __builtin_amdgcn_s_setprio(Priority);
+}
+
 /// Orders the LDS reads and writes of one wave's lanes.
 MLA_DEVICE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
@@ -83,17 +89,43 @@ MLA_DEVICE const T& reread_parameter(const T& /*value*/, std::size_t offset) {
 /// No instruction: the compiler's scheduler moves nothing across this point.
 MLA_DEVICE void hold_order() { __builtin_amdgcn_sched_barrier(0); }
 
+/// No instruction: asks the compiler to order the code since the last hold_order() as `Count` times one
+/// matrix instruction and then `Between` vector ones.
+template <int Count, int Between>
+MLA_DEVICE void interleave() {
+  MLA_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    __builtin_amdgcn_sched_group_barrier(0b1000, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(0b10, Between, 0);
+  }
+}
+
 /// No instruction: `value` is computed, and any load behind it waited for, before this point.
 template <class T>
 MLA_DEVICE void settle(T& value) {
   asm volatile("" : "+v"(value));
 }
 
-/// The same, into the half of the register file that only matrix and memory instructions can use.
+/// No instruction: `value`, but the compiler cannot tell, so it neither merges nor reuses what it came from.
+template <class T>
+MLA_DEVICE T opaque(T value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
+/// As settle(), into the half of the register file that only matrix and memory instructions can use.
 MLA_DEVICE void settle_for_matrix(std::uint32_t& word) { asm volatile("" : "+a"(word)); }
 
-/// No instruction: keeps a branch a branch, and marks it in the assembly as one that few steps take.
-MLA_DEVICE void rare_path() { asm volatile("; rare path"); }
+/// No instruction: keeps a branch a branch, and marks it in the assembly as one that few steps take. `Reason`
+/// is an enumerator that tells such branches apart.
+template <auto Reason>
+MLA_DEVICE void rare_path() {
+  asm volatile("; rare path %0" ::"n"(static_cast<int>(Reason)));
+}
+
+/// No instruction: marks the barrier before it as the end of a step, by which a reader of the assembly can
+/// line up the loops of waves with different jobs.
+MLA_DEVICE void mark_step() { asm volatile("; end of a step"); }
 
 // ---- Lanes
 

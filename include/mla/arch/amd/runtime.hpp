@@ -20,7 +20,10 @@ inline constexpr status not_compiled_for_device{
 inline status to_status(hipError_t error, const char* call) {
   if (error == hipSuccess) return {};
   static_cast<void>(hipGetLastError());  // reported here, so the caller's next check must not find it
-  if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction) {
+  // Which of these means that there is no code for the device depends on the runtime's version and on the
+  // call.
+  if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction ||
+      error == hipErrorInvalidKernelFile || error == hipErrorInvalidImage) {
     return not_compiled_for_device;
   }
   if (error == hipErrorNoDevice || error == hipErrorInvalidDevice || error == hipErrorInsufficientDriver) {

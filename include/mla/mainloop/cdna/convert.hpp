@@ -9,6 +9,7 @@
 #include "mla/format/fp8.hpp"
 #include "mla/format/half.hpp"
 #include "mla/format/mxfp4.hpp"
+#include "mla/mainloop/cdna/crew.hpp"
 
 namespace mla::detail::cdna {
 
@@ -47,26 +48,35 @@ MLA_DEVICE vec<float, 4> native_fp8_to_floats(std::uint32_t word) {
   return {low[0], low[1], high[0], high[1]};
 }
 
+/// The same as To, exactly.
+template <half_float To>
+MLA_DEVICE words<2> widen_word(std::uint32_t word) {
+  if constexpr (arch::compiled_target == target::gfx950) {
+    return {arch::fp8_to_halves<To, 0>(word), arch::fp8_to_halves<To, 1>(word)};
+  } else {
+    const vec<float, 4> values = native_fp8_to_floats(word);
+    return {pack_exact<To>(values[0], values[1]), pack_exact<To>(values[2], values[3])};
+  }
+}
+
 /// The same values as type To. Only the chip's fp8 is ever widened, which is exact.
 template <class To, class From>
 MLA_DEVICE fragment<To> widen(const fragment<From>& from) {
   if constexpr (std::is_same_v<To, From>) {
     return from;
-  } else if constexpr (arch::compiled_target == target::gfx950) {
-    return {arch::fp8_to_halves<To, 0>(from[0]), arch::fp8_to_halves<To, 1>(from[0]),
-            arch::fp8_to_halves<To, 0>(from[1]), arch::fp8_to_halves<To, 1>(from[1])};
   } else {
-    const vec<float, 4> low = native_fp8_to_floats(from[0]);
-    const vec<float, 4> high = native_fp8_to_floats(from[1]);
-    return {pack_exact<To>(low[0], low[1]), pack_exact<To>(low[2], low[3]), pack_exact<To>(high[0], high[1]),
-            pack_exact<To>(high[2], high[3])};
+    const words<2> low = widen_word<To>(from[0]);
+    const words<2> high = widen_word<To>(from[1]);
+    return {low[0], low[1], high[0], high[1]};
   }
 }
 
 /// Four e4m3fn as e4m3fnuz of half the value. Only -0, which is NaN there, has to change.
 MLA_DEVICE std::uint32_t clear_negative_zeros(std::uint32_t word) {
   const std::uint32_t magnitudes = word & 0x7F7F7F7FU;
-  return (word & (magnitudes + 0x7F7F7F7FU)) | magnitudes;  // the sum carries into the sign unless they are 0
+  // The sum carries into the sign unless they are 0. Seen through, this would be rewritten to one more
+  // instruction.
+  return (word & (magnitudes + 0x7F7F7F7FU)) | arch::opaque(magnitudes);
 }
 
 /// Reads a type under 16 bits without the chip's help, by moving its fields into those of an fp16. Unlike
@@ -97,28 +107,52 @@ struct small_float {
   }
 };
 
-/// Makes bf16 of a type that the matrix units cannot read.
-template <class T, target Target>
-struct expansion {
-  static constexpr bool native = std::is_same_v<T, fp4_e2m1x2> && Target == target::gfx950;
-  static constexpr int pairs = small_float<T>::per_word / 2;
+/// A word of T as bf16, times `factor` and 2^small_float<T>::exponent.
+template <class T>
+MLA_DEVICE words<small_float<T>::per_word / 2> expand_by_bits(std::uint32_t word, float factor) {
+  const auto values = small_float<T>::read(word, factor);
+  words<small_float<T>::per_word / 2> result;
+  MLA_UNROLL
+  for (int i = 0; i < small_float<T>::per_word / 2; ++i)
+    result[i] = pack_exact<bf16>(values[2 * i], values[(2 * i) + 1]);
+  return result;
+}
 
-  /// apply() gives the values times `scale`, a power of two, times 2^exponent.
-  static constexpr int exponent = native ? 0 : small_float<T>::exponent;
+template <target Target>
+inline constexpr int fp4_exponent = Target == target::gfx950 ? 0 : small_float<fp4_e2m1x2>::exponent;
 
-  MLA_DEVICE static words<pairs> apply(std::uint32_t word, float scale) {
-    if constexpr (native) {
-      return {arch::fp4_to_bf16<0>(word, scale), arch::fp4_to_bf16<1>(word, scale),
-              arch::fp4_to_bf16<2>(word, scale), arch::fp4_to_bf16<3>(word, scale)};
-    } else {
-      const auto values = small_float<T>::read(word, scale);
-      words<pairs> result;
-      MLA_UNROLL
-      for (int i = 0; i < pairs; ++i) result[i] = pack_exact<bf16>(values[2 * i], values[(2 * i) + 1]);
-      return result;
+/// Eight fp4 as bf16, times `scale`, a power of two, and 2^fp4_exponent.
+template <target Target>
+MLA_DEVICE words<4> expand_fp4(std::uint32_t word, float scale) {
+  if constexpr (Target == target::gfx950) {
+    return {arch::fp4_to_bf16<0>(word, scale), arch::fp4_to_bf16<1>(word, scale),
+            arch::fp4_to_bf16<2>(word, scale), arch::fp4_to_bf16<3>(word, scale)};
+  } else {
+    return expand_by_bits<fp4_e2m1x2>(word, scale);
+  }
+}
+
+/// e4m3fnuz as bf16 of twice the value, on gfx950. The chip's conversion makes NaN of the largest code, but a
+/// scaled tensor has few of those.
+template <int N>
+MLA_DEVICE vec<words<2>, N> expand_doubled(const words<N>& stored) {
+  vec<words<2>, N> held;
+  std::uint32_t carries = 0;
+  MLA_UNROLL
+  for (int w = 0; w < N; ++w) {
+    held[w] = widen_word<bf16>(stored[w]);
+    carries |= (stored[w] & 0x7F7F7F7FU) + 0x01010101U;
+  }
+  if (arch::any_lane((carries & 0x80808080U) != 0)) {
+    arch::rare_path<rare::largest_code>();
+    MLA_UNROLL
+    for (int w = 0; w < N; ++w) {
+      held[w] =
+          expand_by_bits<fp8_e4m3fnuz>(stored[w], power_of_two(1 - small_float<fp8_e4m3fnuz>::exponent));
     }
   }
-};
+  return held;
+}
 
 /// For bf16, fp16 and either fp8.
 template <class T>

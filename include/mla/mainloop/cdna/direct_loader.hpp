@@ -19,20 +19,24 @@ class direct_loader {
   using tile_type = typename Layout::tile_type;
   using entry_set = vec<std::int32_t, Layout::passes>;
 
-  static constexpr int stage_copies = Layout::passes * (Layout::slabs + (Layout::scales_sums ? 1 : 0) + 1);
+  /// An instruction copies one slab of a block. Where a tile has two blocks, two waves take each one's slabs
+  /// in turn.
+  static constexpr int splits = max(crew_waves / Layout::blocks, 1);
+  static constexpr int stage_copies =
+      Layout::passes * ((Layout::slabs / splits) + (Layout::scales_sums ? 1 : 0) + 1);
 
  public:
   static constexpr int phases = 1;
 
   MLA_DEVICE direct_loader(typename Layout::storage& shared, const decode_args<config>& args,
-                           const piece& piece)
-      : shared_(shared), rows_(args, piece), next_(arch::uniform(piece.begin)) {
+                           const piece& piece, seat place)
+      : shared_(shared), place_(place), rows_(args, piece), next_(arch::uniform(piece.begin)) {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) {
       MLA_UNROLL
       for (int pass = 0; pass < Layout::passes; ++pass) {
-        first_entries_[s][pass] = arch::global_load<std::int32_t>(
-            rows_.entry(next_ + (s * Layout::tokens) + loaded_token<Layout>(pass)));
+        first_entries_[s][pass] =
+            arch::global_load<std::int32_t>(rows_.entry(next_ + (s * Layout::tokens) + token_of(pass)));
       }
     }
   }
@@ -40,21 +44,37 @@ class direct_loader {
   /// No ordinary load may be in flight from here to finish().
   MLA_DEVICE void start() {
     MLA_UNROLL
-    for (int s = 0; s < Layout::stages; ++s) copy_tile(s, first_entries_[s]);
+    for (entry_set& entries : first_entries_) {
+      MLA_UNROLL
+      for (std::int32_t& entry : entries.values) arch::settle(entry);
+    }
+    MLA_UNROLL
+    for (int s = 0; s < Layout::stages; ++s) {
+      aim_at(first_entries_[s]);
+      copy_tile(s);
+    }
   }
 
   MLA_DEVICE void wait_for_first() const { wait(); }
 
   [[nodiscard]] MLA_DEVICE const tile_type& current() const { return shared_.tiles[stage_]; }
 
-  MLA_DEVICE void advance(int /*phase*/) {
+  MLA_DEVICE void aim() {
     entry_set entries;
     MLA_UNROLL
     for (int pass = 0; pass < Layout::passes; ++pass) {
-      entries[pass] = arch::lds_load<std::int32_t>(&shared_.entries[stage_][pass][arch::thread_index()]);
+      entries[pass] = arch::lds_load<std::int32_t>(&shared_.entries[stage_][pass][place_.thread]);
     }
-    copy_tile(stage_, entries);
-    stage_ = stage_ + 1 == Layout::stages ? 0 : stage_ + 1;
+    aim_at(entries);
+    if constexpr (Layout::two_crews) {
+      MLA_UNROLL
+      for (row_source& source : sources_) source.settle<Layout>();
+    }
+  }
+
+  MLA_DEVICE void advance(int /*phase*/) {
+    copy_tile(stage_);
+    stage_ = Layout::stage_after(stage_);
   }
 
   /// The counter holds up to 63.
@@ -64,28 +84,43 @@ class direct_loader {
   MLA_DEVICE void finish() const { arch::wait_for_copies<0>(); }
 
  private:
-  /// Each wave copies one block of tokens in each pass.
-  MLA_DEVICE void copy_tile(int stage, const entry_set& entries) {
+  [[nodiscard]] MLA_DEVICE int block_of(int pass) const {
+    return (pass * crew_waves) + (place_.wave / splits);
+  }
+  [[nodiscard]] MLA_DEVICE int token_of(int pass) const {
+    return (pass * crew_waves * block_tokens) +
+           (splits == 1 ? place_.thread / 4 : (place_.wave / splits * block_tokens) + (place_.lane() / 4));
+  }
+  [[nodiscard]] MLA_DEVICE int lane_in_slab() const { return place_.thread % 4; }
+
+  MLA_DEVICE void aim_at(const entry_set& entries) {
+    MLA_UNROLL
+    for (int pass = 0; pass < Layout::passes; ++pass) {
+      sources_[pass] = rows_.source(entries[pass], next_ + token_of(pass));
+    }
+  }
+
+  MLA_DEVICE void copy_tile(int stage) {
     tile_type& tile = shared_.tiles[stage];
     MLA_UNROLL
     for (int pass = 0; pass < Layout::passes; ++pass) {
-      const int token = loaded_token<Layout>(pass);
-      const int block = (pass * Layout::shape.waves) + wave_;
-      const row_source source = rows_.source(entries[pass], next_ + token);
+      const int token = token_of(pass);
+      const int block = block_of(pass);
+      const row_source& source = sources_[pass];
       const int slabs = arch::lds_address(tile.bytes) + (block * tile_type::block_stride);
       copy_plane<typename Layout::latent>(source.latent, slabs,
-                                          std::make_integer_sequence<int, Layout::latent::slabs>{});
+                                          std::make_integer_sequence<int, Layout::latent::slabs / splits>{});
       if constexpr (Layout::has_rope) {
         copy_plane<typename Layout::rope>(source.rope, slabs,
-                                          std::make_integer_sequence<int, Layout::rope::slabs>{});
+                                          std::make_integer_sequence<int, Layout::rope::slabs / splits>{});
       }
       if constexpr (Layout::scales_sums) {
-        arch::copy_to_lds<4, 0>(
-            source.scales + (lane_in_row<Layout>() % Layout::row::scale_count * sizeof(float)),
-            arch::lds_address(&tile.scales[block * block_tokens]));
+        arch::copy_to_lds<4, 0>(source.scales + (lane_in_slab() % Layout::row::scale_count * sizeof(float)),
+                                arch::lds_address(&tile.scales[block * block_tokens]));
       }
-      arch::copy_to_lds<4, 0>(rows_.entry(next_ + (Layout::stages * Layout::tokens) + token),
-                              arch::lds_address(&shared_.entries[stage][pass][wave_ * arch::wave_size]));
+      arch::copy_to_lds<4, 0>(
+          rows_.entry(next_ + (Layout::stages * Layout::tokens) + token),
+          arch::lds_address(&shared_.entries[stage][pass][place_.wave * arch::wave_size]));
       arch::lds_store(&tile.masks[token], source.mask);
     }
     next_ += Layout::tokens;
@@ -94,21 +129,25 @@ class direct_loader {
   /// A lane's place in LDS is fixed, so it swizzles by what it fetches. A plane of half a slab is fetched
   /// twice.
   template <class Plane, int... Slab>
-  MLA_DEVICE static void copy_plane(const unsigned char* row, int block,
-                                    std::integer_sequence<int, Slab...> /*slabs*/) {
-    const int byte = tile_type::offset({loaded_token<Layout>(0), lane_in_row<Layout>() * 16}) %
-                     min(Plane::stored_bytes, slab_bytes);
-    (arch::copy_to_lds<16, Slab * slab_bytes>(
-         row + byte, block + ((Plane::first_slab + Slab) * tile_type::slab_stride) - (Slab * slab_bytes)),
+  MLA_DEVICE void copy_plane(const unsigned char* row, int block,
+                             std::integer_sequence<int, Slab...> /*slabs*/) const {
+    const int byte =
+        tile_type::offset({token_of(0), lane_in_slab() * 16}) % min(Plane::stored_bytes, slab_bytes);
+    const int turn = place_.wave % splits;
+    const unsigned char* source = row + (byte + (turn * slab_bytes));
+    const int first = block + ((Plane::first_slab + turn) * tile_type::slab_stride);
+    (arch::copy_to_lds<16, Slab * splits * slab_bytes>(
+         source, first + (Slab * splits * (tile_type::slab_stride - slab_bytes))),
      ...);
   }
 
   typename Layout::storage& shared_;
+  seat place_;
   row_finder<config> rows_;
   int next_;  // the first token of the next tile to copy
   int stage_ = 0;
-  int wave_ = arch::wave_index();
   entry_set first_entries_[Layout::stages];
+  row_source sources_[Layout::passes];
 };
 
 }  // namespace mla::detail::cdna

@@ -16,9 +16,9 @@ struct key_reader {
   static constexpr int run_slabs = Plane::run_fragments / read_fragments;
 
   /// The first of this lane's eight columns in fragment `index` of a run.
-  MLA_DEVICE static int column(int run, int index) {
+  MLA_DEVICE static int column(seat place, int run, int index) {
     const int slab = (run * run_slabs) + (index / read_fragments);
-    return (arch::lane_group() * read_fragments * 8) + (slab * read_fragments * 32) +
+    return (place.lane_group() * read_fragments * 8) + (slab * read_fragments * 32) +
            (index % read_fragments * 8);
   }
 
@@ -27,11 +27,11 @@ struct key_reader {
 
   /// For token `lane_token` + `token`, the second a constant.
   template <class Tile>
-  MLA_DEVICE static held_run read(const Tile& tile, int lane_token, int token, int run) {
+  MLA_DEVICE static held_run read(seat place, const Tile& tile, int lane_token, int token, int run) {
     vec<words<read_bytes / 4>, run_slabs> slabs;
     MLA_UNROLL
     for (int s = 0; s < run_slabs; ++s) {
-      const int offset = Tile::offset({lane_token, arch::lane_group() * read_bytes},
+      const int offset = Tile::offset({lane_token, place.lane_group() * read_bytes},
                                       {token, (Plane::first_slab + (run * run_slabs) + s) * slab_bytes});
       slabs[s] = arch::lds_load<words<read_bytes / 4>>(tile.bytes + offset);
     }
@@ -49,7 +49,7 @@ struct key_reader {
 /// The keys of a wave's blocks, in the order of their use: block by block, and run by run of the latent part.
 /// A block's rope part comes with its first run.
 ///
-/// With one wave to a SIMD, nothing else hides the latency of LDS, and the compiler left alone puts each read
+/// Little else hides the latency of LDS, and the compiler left alone puts each read
 /// just before its use. So this reads some runs ahead, and holds the compiler to that.
 template <class Layout>
 class key_stream {
@@ -57,12 +57,17 @@ class key_stream {
   using rope_reader =
       key_reader<std::conditional_t<Layout::has_rope, typename Layout::rope, typename Layout::latent>>;
   static constexpr int runs = Layout::latent::runs;
-  static constexpr int ahead =
-      (Layout::share_groups == 1 ? 48 : 16) / int{sizeof(typename latent_reader::held_run) / 4};
+  static constexpr int all_runs = Layout::share_blocks * runs;
+  static constexpr int ahead = Layout::key_registers / int{sizeof(typename latent_reader::held_run) / 4};
+
+  /// Two crews keep the matrix unit so busy that a run is widened between the MFMAs of the one before.
+  static constexpr bool widens_ahead = Layout::two_crews && Layout::latent::widened;
+  static constexpr int run_mfmas =
+      Layout::share_groups * Layout::latent::run_fragments * (Layout::chip == target::gfx942 ? 2 : 1);
 
  public:
-  MLA_DEVICE key_stream(const typename Layout::tile_type& tile, int first_block)
-      : tile_(tile), token_((first_block * block_tokens) + arch::lane_in_group()) {
+  MLA_DEVICE key_stream(seat place, const typename Layout::tile_type& tile, int first_block)
+      : place_(place), tile_(tile), token_((first_block * block_tokens) + place.lane_in_group()) {
     MLA_UNROLL
     for (int index = 0; index < ahead; ++index) read(index);
     arch::hold_order();
@@ -70,27 +75,41 @@ class key_stream {
 
   /// Call it once for each run, in order.
   MLA_DEVICE auto latent(int block, int run) {
+    const int index = (block * runs) + run;
     arch::hold_order();
-    read((block * runs) + run + ahead);
+    read(index + ahead);
     arch::hold_order();
-    return latent_reader::operand(latent_[block][run]);
+    if constexpr (widens_ahead) {
+      const auto keys = index == 0 ? operand(0) : widened_;
+      if (index + 1 < all_runs) widened_ = operand(index + 1);
+      arch::interleave<run_mfmas, 4 / Layout::share_groups>();
+      return keys;
+    } else {
+      return operand(index);
+    }
   }
 
   [[nodiscard]] MLA_DEVICE auto rope(int block) const { return rope_reader::operand(rope_[block]); }
 
  private:
+  [[nodiscard]] MLA_DEVICE auto operand(int index) const {
+    return latent_reader::operand(latent_[index / runs][index % runs]);
+  }
+
   MLA_DEVICE void read(int index) {
     const int block = index / runs;
     const int run = index % runs;
     if (block >= Layout::share_blocks) return;
     if (Layout::has_rope && run == 0) {
-      rope_[block] = rope_reader::read(tile_, token_, block * block_tokens, 0);
+      rope_[block] = rope_reader::read(place_, tile_, token_, block * block_tokens, 0);
     }
-    latent_[block][run] = latent_reader::read(tile_, token_, block * block_tokens, run);
+    latent_[block][run] = latent_reader::read(place_, tile_, token_, block * block_tokens, run);
   }
 
+  seat place_;
   const typename Layout::tile_type& tile_;
   int token_;
+  typename Layout::latent::run widened_;
   typename latent_reader::held_run latent_[Layout::share_blocks][runs];
   typename rope_reader::held_run rope_[Layout::share_blocks];
 };

@@ -1,9 +1,10 @@
 // The number types that a config's values take on their way from the cache to the matrix units.
 //
 //   stored   in the cache
-//   held     in LDS: as stored, if the chip can read that, or else expanded to bf16 with the block scales
-//   applied key      what meets q, and weight   what meets the probabilities: as held, except that the
-//   accurate precision widens fp8 to 16 bits
+//   held     in LDS: as stored, if the chip can read that, or else expanded to bf16, with any block scales
+//            that are powers of two
+//   key      what meets q, and
+//   weight   what meets the probabilities: as held, except that the accurate precision widens fp8 to 16 bits
 #pragma once
 
 #include <type_traits>
@@ -18,23 +19,35 @@ inline constexpr int slab_bytes = 64;
 
 /// The latent or the rope part of a row: columns [FirstColumn, FirstColumn + Columns), from slab FirstSlab
 /// on.
-template <class Config, target Target, class Stored, int Columns, int FirstColumn, int FirstSlab>
+template <class Config, target Target, class Stored, int Columns, int FirstColumn, int FirstSlab,
+          bool TwoCrews>
 struct plane {
   using query = typename Config::query;
   using fp8 = arch::native_fp8<Target>;
   using stored = Stored;
 
-  /// gfx942 reads e4m3fn as half its value, once -0 is cleared. The converse fails: gfx950 has no code for
-  /// 480.
+  /// gfx942 reads e4m3fn as half its value, once -0 is cleared.
   static constexpr bool halved = std::is_same_v<Stored, fp8_e4m3fn> && Target == target::gfx942;
-  static constexpr bool expanded = !half_float<Stored> && !std::is_same_v<Stored, fp8> && !halved;
+  static constexpr bool readable_fp8 = std::is_same_v<Stored, fp8> || halved;
+  static constexpr bool all_fp8 =
+      Config::precision == precision::fast && readable_fp8 && row_layout<Config>::scale_count == 0;
+
+  /// gfx950 reads e4m3fnuz as twice its value, but for the largest code. So that is expanded too.
+  static constexpr bool doubled = std::is_same_v<Stored, fp8_e4m3fnuz> && Target == target::gfx950;
+
+  /// Widening costs gfx942 twice what it does gfx950, so with two crews it is done once, on the way to LDS.
+  /// Not for an fp16 q, which would then need two terms.
+  static constexpr bool widened_once =
+      TwoCrews && Target == target::gfx942 && readable_fp8 && !all_fp8 && !std::is_same_v<query, fp16>;
+  static constexpr bool expanded = !half_float<Stored> && (!readable_fp8 || widened_once);
   using held = std::conditional_t<half_float<Stored>, Stored, std::conditional_t<expanded, bf16, fp8>>;
 
   /// Held values are the true ones times 2^exponent.
-  static constexpr int exponent = expanded ? expansion<Stored, Target>::exponent : halved ? -1 : 0;
+  static constexpr int exponent = halved                               ? -1
+                                  : doubled                            ? 1
+                                  : std::is_same_v<Stored, fp4_e2m1x2> ? fp4_exponent<Target>
+                                                                       : 0;
 
-  static constexpr bool all_fp8 =
-      Config::precision == precision::fast && fp8_float<held> && row_layout<Config>::scale_count == 0;
   static constexpr bool widened = fp8_float<held> && !all_fp8;
   using key = std::conditional_t<widened, std::conditional_t<std::is_same_v<query, fp16>, fp16, bf16>, held>;
   using weight = std::conditional_t<widened, bf16, held>;  // small probabilities need the range of bf16
@@ -51,21 +64,24 @@ struct plane {
   static constexpr int first_slab = FirstSlab;
   static constexpr int slabs = ceil_div(held_bytes, slab_bytes);
 
-  /// Dot products go by runs of 128 columns, the depth of the deepest instruction, or by one shorter run.
-  static constexpr int runs = ceil_div(Columns, 128);
-  static constexpr int run_fragments = clamp(Columns / 32, 1, 4);
+  /// Dot products go by runs of 128 columns, the depth of the deepest instruction. Two crews save registers
+  /// with shorter ones where they can.
+  static constexpr int run_columns = TwoCrews && !(all_fp8 && Target == target::gfx950) ? 64 : 128;
+  static constexpr int runs = ceil_div(Columns, run_columns);
+  static constexpr int run_fragments = clamp(Columns, 32, run_columns) / 32;
   using run = vec<fragment<key>, run_fragments>;
 };
 
 /// Stands in for the registers of a rope part that a config does not have.
 struct no_plane {};
 
-template <class Config, target Target>
+template <class Config, target Target, bool TwoCrews>
 struct operands {
   using config = Config;
   using row = row_layout<Config>;
-  using latent = plane<Config, Target, typename row::latent_type, Config::latent, 0, 0>;
-  using rope = plane<Config, Target, typename row::rope_type, Config::rope, Config::latent, latent::slabs>;
+  using latent = plane<Config, Target, typename row::latent_type, Config::latent, 0, 0, TwoCrews>;
+  using rope =
+      plane<Config, Target, typename row::rope_type, Config::rope, Config::latent, latent::slabs, TwoCrews>;
   using weight = typename latent::weight;
 
   static constexpr target chip = Target;

@@ -1,6 +1,8 @@
 // A wave's part in the second half of a step: from probabilities in LDS to its strip of the output.
 #pragma once
 
+#include <cstdint>
+
 #include "mla/mainloop/cdna/values.hpp"
 #include "mla/mainloop/softmax.hpp"
 
@@ -13,18 +15,27 @@ class output_strip {
   using weight = typename Layout::weight;
   static constexpr int depth = fp8_float<weight> ? Layout::spans : 1;  // spans in one multiplication
   using operand = vec<fragment<weight>, depth>;
+  using row_weights = vec<operand, Layout::row_groups>;
   static constexpr int products = Layout::strip_products;
 
  public:
   using values = value_strip<Layout>;
   using row_maxima = vec<float, Layout::row_groups>;
 
+  /// The operands of the late products. They need neither LDS nor the strip any more.
+  struct late_operands {
+    row_weights weights;
+    operand columns[products];
+  };
+
+  [[nodiscard]] MLA_DEVICE seat place() const { return place_; }
+
   [[nodiscard]] MLA_DEVICE values read_values(const typename Layout::tile_type& tile) const {
-    return {tile, strip_};
+    return {tile, place_};
   }
 
   /// Call it while no scorer is raising them.
-  [[nodiscard]] MLA_DEVICE static row_maxima read_maxima(const storage& shared) {
+  [[nodiscard]] MLA_DEVICE row_maxima read_maxima(const storage& shared) const {
     row_maxima maxima;
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
@@ -34,50 +45,71 @@ class output_strip {
   }
 
   MLA_DEVICE void rescale(const row_maxima& maxima) {
-    bool raised = false;
-    MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) raised |= maxima[group] != softmax_[group].max;
-    if (!arch::any_lane(raised)) return;
-    arch::rare_path();
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
+      if (!arch::any_lane(maxima[group] != softmax_[group].max)) continue;
+      arch::rare_path<rare::rescale_output>();
       const float factor = softmax_[group].raise(maxima[group]);
       MLA_UNROLL
       for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
     }
   }
 
+  /// In place of the first rescale(), when the sums are still zero.
+  MLA_DEVICE void start_from(const row_maxima& maxima) {
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) softmax_[group].max = maxima[group];
+  }
+
   /// Adds the probabilities in LDS times the values.
   MLA_DEVICE void accumulate(const storage& shared, const values& strip) {
-    const auto& all_weights = shared.weights[strip_ * Layout::weight_copies / Layout::shape.waves];
     MLA_UNROLL
     for (int first = 0; first < Layout::spans; first += depth) {
-      operand weights[Layout::row_groups];
+      const row_weights weights = read_weights(shared, first);
       MLA_UNROLL
-      for (int group = 0; group < Layout::row_groups; ++group) {
-        MLA_UNROLL
-        for (int i = 0; i < depth; ++i) {
-          weights[group][i] =
-              arch::lds_load<fragment<weight>>(&all_weights[group][first + i][arch::lane_index()]);
-        }
-      }
+      for (int p = 0; p < products; ++p) add(p, columns(strip, p, first), weights);
+    }
+  }
+
+  /// The same but for the late products. As `strip` is used up, it takes in the values of tile `next`.
+  [[nodiscard]] MLA_DEVICE late_operands accumulate_early(const storage& shared, values& strip,
+                                                          const typename Layout::tile_type& next) {
+    constexpr int last = Layout::spans - depth;
+    // Setting operands aside needs no probabilities, so it goes on while the first are on their way.
+    late_operands late{read_weights(shared, 0), {}};
+    MLA_UNROLL
+    for (int p = 0; p < products; ++p) {
+      late.columns[p] = settled(columns(strip, p, last));
+      renew(strip, next, p, last);
+    }
+    MLA_UNROLL
+    for (int first = 0; first < last; first += depth) {
+      // Each product's MFMAs take turns with the widening for the next.
+      operand ahead = columns(strip, 0, first);
       MLA_UNROLL
       for (int p = 0; p < products; ++p) {
-        operand columns;
-        MLA_UNROLL
-        for (int i = 0; i < depth; ++i) columns[i] = strip.operand(p, first + i);
-        MLA_UNROLL
-        for (int group = 0; group < Layout::row_groups; ++group) {
-          sums_[group][p] = arch::multiply<weight>(columns, weights[group], sums_[group][p]);
-        }
+        const operand current = ahead;
+        renew(strip, next, p, first);
+        if (p + 1 < products) ahead = columns(strip, p + 1, first);
+        add(p, current, late.weights);
+        if constexpr (Layout::latent::widened) arch::interleave<Layout::row_groups, 1>();
       }
+      late.weights = read_weights(shared, first + depth);
     }
+    return late;
+  }
+
+  /// Adds late products [first, end).
+  MLA_DEVICE void accumulate_late(const late_operands& late, int first, int end) {
+    MLA_UNROLL
+    for (int i = first; i < end; ++i) add(i, late.columns[i], late.weights);
   }
 
   /// Collects the scorers' sums of the probabilities.
   MLA_DEVICE void finish(const storage& shared) {
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
+      softmax_[group].sum = 0.0F;
       MLA_UNROLL
       for (int share = 0; share < Layout::token_shares; ++share) {
         softmax_[group].sum += arch::lds_load<float>(&shared.sums[share][row(group)]);
@@ -89,12 +121,9 @@ class output_strip {
   template <class Visit>
   MLA_DEVICE void for_each(int rows, float scale, Visit& visit) const {
     const float unit = scale * power_of_two(-Layout::latent::exponent - Layout::weight_exponent);
-    // Settled here, or what the visitor derives from them is computed early and takes registers in the main
-    // loop.
-    int first_row = row(0);
-    int first_column = (strip_ * Layout::strip_columns) + values::first_column();
-    arch::settle(first_row);
-    arch::settle(first_column);
+    const seat place = seat::find();
+    const int first_row = place.lane_in_group();
+    const int first_column = (place.wave * Layout::strip_columns) + values::first_column(place);
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
       if (first_row + (group * group_rows) >= rows) continue;
@@ -109,9 +138,53 @@ class output_strip {
   }
 
  private:
-  MLA_DEVICE static int row(int group) { return (group * group_rows) + arch::lane_in_group(); }
+  MLA_DEVICE int row(int group) const { return (group * group_rows) + place_.lane_in_group(); }
 
-  int strip_ = arch::wave_index();
+  [[nodiscard]] MLA_DEVICE row_weights read_weights(const storage& shared, int first_span) const {
+    const auto& all_weights = shared.weights[place_.wave * Layout::weight_copies / crew_waves];
+    row_weights weights;
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      MLA_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        weights[group][i] =
+            arch::lds_load<fragment<weight>>(&all_weights[group][first_span + i][place_.lane()]);
+      }
+    }
+    return weights;
+  }
+
+  [[nodiscard]] MLA_DEVICE static operand columns(const values& strip, int product, int first_span) {
+    operand result;
+    MLA_UNROLL
+    for (int i = 0; i < depth; ++i) result[i] = strip.operand(product, first_span + i);
+    return result;
+  }
+
+  [[nodiscard]] MLA_DEVICE static operand settled(operand value) {
+    MLA_UNROLL
+    for (fragment<weight>& of_span : value.values) {
+      MLA_UNROLL
+      for (std::uint32_t& word : of_span.values) arch::settle(word);
+    }
+    return value;
+  }
+
+  MLA_DEVICE void renew(values& strip, const typename Layout::tile_type& next, int product,
+                        int first_span) const {
+    arch::hold_order();
+    MLA_UNROLL
+    for (int i = 0; i < depth; ++i) strip.renew(next, place_, product, first_span + i);
+  }
+
+  MLA_DEVICE void add(int product, const operand& of_strip, const row_weights& weights) {
+    MLA_UNROLL
+    for (int group = 0; group < Layout::row_groups; ++group) {
+      sums_[group][product] = arch::multiply<weight>(of_strip, weights[group], sums_[group][product]);
+    }
+  }
+
+  seat place_ = seat::find();
   softmax_row softmax_[Layout::row_groups];
   accumulator sums_[Layout::row_groups][products] = {};
 };

@@ -1,7 +1,6 @@
 // Query rows as operands of the first product. They stay in registers for a whole piece.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -11,7 +10,7 @@
 namespace mla::detail::cdna {
 
 /// A lane's share of one plane of its row, in the order of key_reader.
-template <class Plane>
+template <class Layout, class Plane>
 class query_plane {
   using query = typename Plane::query;
   using key = typename Plane::key;
@@ -19,27 +18,32 @@ class query_plane {
  public:
   static constexpr bool converted = !std::is_same_v<query, key>;
 
-  MLA_DEVICE void load(const query* row) {
+  MLA_DEVICE void load(seat place, const query* row) {
     for_each_fragment([&](int run, int i) {
-      stored_[run][i] = arch::global_load<fragment<query>>(row + key_reader<Plane>::column(run, i));
+      stored_[run][i] = arch::global_load<fragment<query>>(row + key_reader<Plane>::column(place, run, i));
     });
   }
 
   [[nodiscard]] MLA_DEVICE float largest_magnitude() const {
-    float largest = 0.0F;
+    // By their bits, which is less work and leaves the compiler no floats to keep for prepare().
+    constexpr int bits = 8 * sizeof(query);
+    constexpr std::uint32_t magnitudes = bits == 16 ? 0x7FFF7FFFU : 0x7F7F7F7FU;
+    std::uint32_t top = 0;
     for_each_fragment([&](int run, int i) {
-      const vec<float, 8> values = to_floats<query>(stored_[run][i]);
       MLA_UNROLL
-      for (int v = 0; v < 8; ++v) largest = arch::fmax(largest, ::fabsf(values[v]));
+      for (const std::uint32_t word : stored_[run][i].values) {
+        MLA_UNROLL
+        for (int shift = 0; shift < 32; shift += bits) top = max(top, (word & magnitudes) << shift);
+      }
     });
-    return largest;
+    return to_floats<query>({top >> (32 - bits)})[0];
   }
 
   MLA_DEVICE void wait() {
     for_each_fragment([&](int run, int i) {
       MLA_UNROLL
       for (std::uint32_t& word : stored_[run][i].values) {
-        converted ? arch::settle(word) : arch::settle_for_matrix(word);
+        converted ? arch::settle(word) : settle_operand(word);
       }
     });
   }
@@ -69,6 +73,12 @@ class query_plane {
   }
 
  private:
+  /// A wave that shares its SIMD has 256 registers, and can use them all for anything unless some are named
+  /// as the matrix unit's.
+  MLA_DEVICE static void settle_operand(std::uint32_t& word) {
+    Layout::two_crews ? arch::settle(word) : arch::settle_for_matrix(word);
+  }
+
   template <class Visit>
   MLA_DEVICE static void for_each_fragment(Visit visit) {
     MLA_UNROLL
@@ -87,7 +97,7 @@ class query_plane {
     MLA_UNROLL
     for (int v = 0; v < 8; ++v) rest[v] -= taken[v];
     MLA_UNROLL
-    for (std::uint32_t& word : term.values) arch::settle_for_matrix(word);
+    for (std::uint32_t& word : term.values) settle_operand(word);
     return term;
   }
 
@@ -102,10 +112,11 @@ class query_operand {
 
  public:
   /// Starts to load row `row` of the piece. Rows past the last repeat it.
-  MLA_DEVICE void load(const decode_args<typename Layout::config>& args, const piece& piece, int row) {
-    const query_row place = query_row_of(args, piece, min(row, piece.rows - 1));
-    latent.load(args.q.latent.row(place.token, place.head));
-    if constexpr (Layout::has_rope) rope.load(args.q.rope.row(place.token, place.head));
+  MLA_DEVICE void load(seat place, const decode_args<typename Layout::config>& args, const piece& piece,
+                       int row) {
+    const query_row at = query_row_of(args, piece, min(row, piece.rows - 1));
+    latent.load(place, args.q.latent.row(at.token, at.head));
+    if constexpr (Layout::has_rope) rope.load(place, args.q.rope.row(at.token, at.head));
   }
 
   MLA_DEVICE void wait() {
@@ -116,15 +127,16 @@ class query_operand {
   /// Makes the operands.
   MLA_DEVICE void prepare() {
     int exponent = 0;
-    if constexpr (latent_plane::all_fp8 && query_plane<latent_plane>::converted) exponent = fp8_exponent();
+    if constexpr (latent_plane::all_fp8 && query_plane<Layout, latent_plane>::converted)
+      exponent = fp8_exponent();
     unit = power_of_two(-exponent);
     latent.prepare(power_of_two(exponent));
     if constexpr (Layout::has_rope) rope.prepare(power_of_two(exponent));
   }
 
   float unit = 1.0F;  // q is the operands times this
-  query_plane<latent_plane> latent;
-  std::conditional_t<Layout::has_rope, query_plane<typename Layout::rope>, no_plane> rope;
+  query_plane<Layout, latent_plane> latent;
+  std::conditional_t<Layout::has_rope, query_plane<Layout, typename Layout::rope>, no_plane> rope;
 
  private:
   /// The power of two that takes the row's largest magnitude into [64, 128).

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "mla/arch/amd/device.hpp"
+#include "mla/mainloop/cdna/crew.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
 
@@ -16,6 +16,15 @@ struct row_source {
   const unsigned char* rope;
   const unsigned char* scales;
   float mask;  // see token_mask()
+
+  /// Has the compiler work out here the fields that the layout uses.
+  template <class Layout>
+  MLA_DEVICE void settle() {
+    arch::settle(mask);
+    arch::settle(latent);
+    if constexpr (Layout::has_rope) arch::settle(rope);
+    if constexpr (Layout::row::scale_count > 0) arch::settle(scales);
+  }
 };
 
 /// For a piece that is not empty. Any token from its first on may be asked for.
@@ -23,7 +32,12 @@ template <class Config>
 class row_finder {
  public:
   MLA_DEVICE row_finder(const decode_args<Config>& args, const piece& piece)
-      : args_(args), entries_(piece.request.tokens.entries), end_(arch::uniform(piece.end)) {}
+      : args_(args),
+        entries_(piece.request.tokens.entries),
+        end_(arch::uniform(piece.end)),
+        large_strides_(
+            (upper_halves(args.cache.latent) | (Config::rope > 0 ? upper_halves(args.cache.rope) : 0) |
+             (row_layout<Config>::scale_count > 0 ? upper_halves(args.cache.block_scales) : 0)) != 0) {}
 
   /// The table entry to read and give to source().
   [[nodiscard]] MLA_DEVICE const std::int32_t* entry(int token) const {
@@ -34,38 +48,69 @@ class row_finder {
   [[nodiscard]] MLA_DEVICE row_source source(std::int32_t entry, int token) const {
     row_location row = locate_row(args_, entry, token);
     if (token >= end_) row.state = row_state::masked;
-    return {address(args_.cache.latent, row), address(args_.cache.rope, row),
-            address(args_.cache.block_scales, row), token_mask(row.state)};
+
+    // Integers that may wrap make this sound for any entry.
+    const auto& cache = args_.cache;
+    std::uintptr_t latent = start(cache.latent) + offset<0>(cache.latent, row);
+    std::uintptr_t rope = start(cache.rope) + offset<0>(cache.rope, row);
+    std::uintptr_t scales = start(cache.block_scales) + offset<0>(cache.block_scales, row);
+    if (large_strides_) {
+      arch::rare_path<rare::large_strides>();
+      latent += offset<1>(cache.latent, row);
+      rope += offset<1>(cache.rope, row);
+      scales += offset<1>(cache.block_scales, row);
+    }
+    return {or_zeros(latent, row), or_zeros(rope, row), or_zeros(scales, row), token_mask(row.state)};
   }
 
  private:
-  /// In integers that may wrap, so that it is sound to compute for any entry, and needs no branch.
   template <class T>
-  MLA_DEVICE static const unsigned char* address(const tensor<const T>& plane, row_location row) {
-    const auto bytes = [](int index, std::int64_t stride) {
-      return static_cast<std::uint32_t>(index) * (static_cast<std::uintptr_t>(stride) * sizeof(T));
+  MLA_DEVICE static std::uintptr_t start(const tensor<const T>& plane) {
+    return reinterpret_cast<std::uintptr_t>(plane.data);
+  }
+
+  /// Half `Half` of a stride in bytes.
+  template <int Half, class T>
+  MLA_DEVICE static std::uint32_t half_of(std::int64_t stride) {
+    return static_cast<std::uint32_t>((static_cast<std::uintptr_t>(stride) * sizeof(T)) >> (32 * Half));
+  }
+
+  template <class T>
+  MLA_DEVICE static std::uint32_t upper_halves(const tensor<const T>& plane) {
+    return half_of<1, T>(plane.outer_stride) |
+           (Config::page_size == 1 ? 0 : half_of<1, T>(plane.inner_stride));
+  }
+
+  /// What that half of the strides adds to a row's address.
+  template <int Half, class T>
+  MLA_DEVICE static std::uintptr_t offset(const tensor<const T>& plane, row_location row) {
+    const auto times = [](int index, std::int64_t stride) {
+      return std::uintptr_t{static_cast<std::uint32_t>(index)} * half_of<Half, T>(stride);
     };
-    const std::uintptr_t place = reinterpret_cast<std::uintptr_t>(plane.data) +
-                                 bytes(row.page, plane.outer_stride) + bytes(row.offset, plane.inner_stride);
+    return (times(row.page, plane.outer_stride) + times(row.offset, plane.inner_stride)) << (32 * Half);
+  }
+
+  MLA_DEVICE static const unsigned char* or_zeros(std::uintptr_t address, row_location row) {
     const auto zeros = reinterpret_cast<std::uintptr_t>(arch::zero_row());
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return reinterpret_cast<const unsigned char*>(row.state == row_state::present ? place : zeros);
+    return reinterpret_cast<const unsigned char*>(row.state == row_state::present ? address : zeros);
   }
 
   const decode_args<Config>& args_;
   const std::int32_t* entries_;
   int end_;
+  bool large_strides_;  // any that is negative, or 4 GiB or more
 };
 
 /// The token of a tile that this thread helps to load in pass `pass`, and its place among the lanes that do.
 template <class Layout>
-MLA_DEVICE int loaded_token(int pass) {
-  return (pass * Layout::pass_tokens) + (arch::thread_index() / Layout::row_lanes);
+MLA_DEVICE int loaded_token(seat place, int pass) {
+  return (pass * Layout::pass_tokens) + (place.thread / Layout::row_lanes);
 }
 
 template <class Layout>
-MLA_DEVICE int lane_in_row() {
-  return arch::thread_index() % Layout::row_lanes;
+MLA_DEVICE int lane_in_row(seat place) {
+  return place.thread % Layout::row_lanes;
 }
 
 }  // namespace mla::detail::cdna

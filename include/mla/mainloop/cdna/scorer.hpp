@@ -18,21 +18,32 @@ class scorer {
   static constexpr int groups = Layout::share_groups;
   static constexpr int blocks = Layout::share_blocks;
 
+  static constexpr int copies = Layout::weight_copies;
+
+  /// A scoring crew is short of registers, so it reads masks and scales only as it needs them.
+  static constexpr bool reads_late = Layout::two_crews;
+
+  /// It is also what the other crew waits for, so it branches round the work of a raised maximum if that is
+  /// rare.
+  static constexpr bool lazy = Layout::two_crews && Layout::slack > 0;
+
   using per_token = vec<float, 4>;
 
  public:
+  using row_maxima = vec<float, groups>;
+
   struct scores {
     per_token logits[blocks][groups];
-    per_token scales[blocks][Layout::weight_copies];  // only with Layout::scales_sums
+    per_token scales[blocks][copies];  // only with Layout::scales_sums
   };
 
   /// Returns when q has arrived.
-  MLA_DEVICE scorer(storage& shared, const decode_args<config>& args, const piece& piece)
-      : shared_(shared), to_logit_(args, power_of_two(-Layout::latent::exponent)) {
+  MLA_DEVICE scorer(storage& shared, const decode_args<config>& args, const piece& piece, seat place)
+      : shared_(shared), place_(place), to_logit_(args, power_of_two(-Layout::latent::exponent)) {
     MLA_UNROLL
     for (int g = 0; g < groups; ++g) {
       visible_[g] = visible_tokens(args, piece, row(g));
-      query_[g].load(args, piece, row(g));
+      query_[g].load(place_, args, piece, row(g));
     }
     MLA_UNROLL
     for (int g = 0; g < groups; ++g) query_[g].wait();
@@ -53,20 +64,28 @@ class scorer {
     if (!takes_part()) return result;
     per_token masks[blocks];
     MLA_UNROLL
-    for (int b = 0; b < blocks; ++b) masks[b] = arch::lds_load<per_token>(&tile.masks[token(b)]);
-    key_stream<Layout> keys(tile, block(0));
+    for (int b = 0; b < (reads_late ? 0 : blocks); ++b) masks[b] = read_masks(tile, b);
+    key_stream<Layout> keys(place_, tile, block(0));
     MLA_UNROLL
     for (int b = 0; b < blocks; ++b) {
-      if constexpr (Layout::scales_sums) read_scales(result.scales[b], tile, b);
-      const vec<accumulator, groups> dots = multiply(keys, b, result.scales[b]);
+      if constexpr (reads_late) {
+        masks[b] = read_masks(tile, b);
+      } else {
+        read_scales(result.scales[b], tile, b);
+      }
+      const vec<accumulator, groups> dots = multiply(keys, b, [&](int index) {
+        return reads_late ? read_scale(tile, b, index) : result.scales[b][index];
+      });
       MLA_UNROLL
       for (int g = 0; g < groups; ++g) {
         MLA_UNROLL
         for (int t = 0; t < 4; ++t) {
-          result.logits[b][g][t] = to_logit_(dots[g][t] * query_[g].unit, masks[b][t]);
+          result.logits[b][g][t] = unpaired(to_logit_(dots[g][t] * query_[g].unit, masks[b][t]));
         }
       }
     }
+    MLA_UNROLL
+    for (int b = 0; b < (reads_late ? blocks : 0); ++b) read_scales(result.scales[b], tile, b);
     return result;
   }
 
@@ -76,25 +95,49 @@ class scorer {
     if (!takes_part()) return;
     // Later rows see no fewer tokens than earlier ones.
     if (!paging_of<config>::per_query_token && arch::any_lane(first + Layout::tokens > visible_[0])) {
-      arch::rare_path();
+      arch::rare_path<rare::causal_mask>();
       hide_later_tokens(scored, first);
     }
+    row_maxima largest;
+    bool exceeded = false;
     MLA_UNROLL
-    for (int g = 0; g < groups; ++g) raise_maximum(scored, g);
+    for (int g = 0; g < groups; ++g) {
+      largest[g] = largest_logit(scored, g);
+      exceeded |= !tolerated(largest[g], g);
+    }
+    if constexpr (lazy) {
+      if (!arch::any_lane(exceeded)) return;
+      arch::rare_path<rare::raise_maxima>();
+    }
+    MLA_UNROLL
+    for (int g = 0; g < groups; ++g) {
+      arch::lds_max(&shared_.maxima[row(g)], tolerated(largest[g], g) ? softmax_[g].max : largest[g]);
+    }
+  }
+
+  /// Call it while no scorer is raising them.
+  [[nodiscard]] MLA_DEVICE row_maxima read_maxima() const {
+    row_maxima maxima{};
+    if (!takes_part()) return maxima;
+    MLA_UNROLL
+    for (int g = 0; g < groups; ++g) maxima[g] = arch::lds_load<float>(&shared_.maxima[row(g)]);
+    return maxima;
   }
 
   /// Writes the probabilities, relative to the rows' maxima as they now stand.
-  MLA_DEVICE void publish(const scores& scored) {
+  MLA_DEVICE void publish(const scores& scored, const row_maxima& maxima) {
     if (!takes_part()) return;
-    MLA_UNROLL
-    for (int g = 0; g < groups; ++g) softmax_[g].raise(arch::lds_load<float>(&shared_.maxima[row(g)]));
+    follow(maxima);
     MLA_UNROLL
     for (int b = 0; b < blocks; ++b) {
       MLA_UNROLL
       for (int g = 0; g < groups; ++g) {
         per_token weights;
         MLA_UNROLL
-        for (int t = 0; t < 4; ++t) weights[t] = softmax_[g].add(scored.logits[b][g][t]);
+        for (int t = 0; t < 4; ++t) {
+          weights[t] = softmax_[g].add(scored.logits[b][g][t]);
+          softmax_[g].sum = unpaired(softmax_[g].sum);
+        }
         write_weights(scaled(weights, power_of_two(Layout::weight_exponent)), scored.scales[b], b, g);
       }
     }
@@ -113,19 +156,19 @@ class scorer {
   }
 
  private:
-  using block_scales = per_token[Layout::weight_copies];
+  using block_scales = per_token[copies];
 
-  [[nodiscard]] MLA_DEVICE int token_share() const { return wave_ / Layout::row_shares; }
+  [[nodiscard]] MLA_DEVICE int token_share() const { return place_.wave / Layout::row_shares; }
   [[nodiscard]] MLA_DEVICE bool takes_part() const {
     return Layout::all_waves_score || token_share() < Layout::token_shares;
   }
 
   // From this wave's numbering to the tile's. token() is the first of the lane's four.
-  [[nodiscard]] MLA_DEVICE int group(int g) const { return (wave_ % Layout::row_shares * groups) + g; }
-  [[nodiscard]] MLA_DEVICE int row(int g) const { return (group(g) * group_rows) + arch::lane_in_group(); }
+  [[nodiscard]] MLA_DEVICE int group(int g) const { return (place_.wave % Layout::row_shares * groups) + g; }
+  [[nodiscard]] MLA_DEVICE int row(int g) const { return (group(g) * group_rows) + place_.lane_in_group(); }
   [[nodiscard]] MLA_DEVICE int block(int b) const { return (token_share() * blocks) + b; }
   [[nodiscard]] MLA_DEVICE int token(int b) const {
-    return (block(b) * block_tokens) + (4 * arch::lane_group());
+    return (block(b) * block_tokens) + (4 * place_.lane_group());
   }
 
   /// By an addition, which keeps the NaN of a corrupt entry.
@@ -142,18 +185,37 @@ class scorer {
     }
   }
 
-  MLA_DEVICE void read_scales(block_scales& scales, const tile_type& tile, int b) const {
+  /// The compiler would pair fp32 operations in packed instructions, and those wait for the other crew's
+  /// MFMAs to stop.
+  MLA_DEVICE static float unpaired(float x) { return Layout::two_crews ? arch::opaque(x) : x; }
+
+  [[nodiscard]] MLA_DEVICE per_token read_masks(const tile_type& tile, int b) const {
+    return arch::lds_load<per_token>(&tile.masks[token(b)]);
+  }
+
+  [[nodiscard]] MLA_DEVICE per_token read_scale(const tile_type& tile, int b, int index) const {
+    per_token scale;
     MLA_UNROLL
-    for (int t = 0; t < 4; ++t) {
-      const auto of_token = arch::lds_load<vec<float, 4>>(&tile.scales[token(b) + t]);
+    for (int t = 0; t < 4; ++t) scale[t] = arch::lds_load<float>(&tile.scales[token(b) + t][index]);
+    return scale;
+  }
+
+  MLA_DEVICE void read_scales(block_scales& scales, const tile_type& tile, int b) const {
+    if constexpr (Layout::scales_sums) {
       MLA_UNROLL
-      for (int i = 0; i < Layout::weight_copies; ++i) scales[i][t] = of_token[i];
+      for (int t = 0; t < 4; ++t) {
+        const auto of_token = arch::lds_load<vec<float, 4>>(&tile.scales[token(b) + t]);
+        MLA_UNROLL
+        for (int i = 0; i < copies; ++i) scales[i][t] = of_token[i];
+      }
     }
   }
 
-  /// The dot products of a block's tokens and each group's rows.
+  /// The dot products of a block's tokens and each group's rows. scale_of(index) gives a block scale of each
+  /// token.
+  template <class Scales>
   [[nodiscard]] MLA_DEVICE vec<accumulator, groups> multiply(key_stream<Layout>& stream, int b,
-                                                             const block_scales& scales) const {
+                                                             Scales scale_of) const {
     using latent = typename Layout::latent;
     using rope = typename Layout::rope;
     vec<accumulator, groups> sums{};
@@ -163,52 +225,77 @@ class scorer {
       for (int g = 0; g < groups; ++g)
         sums[g] = scaled(query_[g].rope.dot(keys, 0, {}), power_of_two(latent::exponent - rope::exponent));
     }
+    if constexpr (!Layout::scales_sums) return add_runs(sums, stream, b, 0, latent::runs);
+    constexpr int runs = latent::runs / copies;
     MLA_UNROLL
-    for (int run = 0; run < latent::runs; ++run) {
-      const auto keys = stream.latent(b, run);
+    for (int index = 0; index < copies; ++index) {
+      const per_token scale = scale_of(index);
+      const vec<accumulator, groups> parts = add_runs({}, stream, b, index * runs, runs);
       MLA_UNROLL
       for (int g = 0; g < groups; ++g) {
-        if constexpr (Layout::scales_sums) {
-          const accumulator part = query_[g].latent.dot(keys, run, {});
-          MLA_UNROLL
-          for (int t = 0; t < 4; ++t) sums[g][t] += part[t] * scales[run][t];
-        } else {
-          sums[g] = query_[g].latent.dot(keys, run, sums[g]);
-        }
+        MLA_UNROLL
+        for (int t = 0; t < 4; ++t) sums[g][t] = unpaired(sums[g][t] + (parts[g][t] * scale[t]));
       }
     }
     return sums;
   }
 
-  MLA_DEVICE void raise_maximum(const scores& scored, int g) const {
-    const float current = softmax_[g].max;
-    float largest = current;
+  [[nodiscard]] MLA_DEVICE vec<accumulator, groups> add_runs(vec<accumulator, groups> sums,
+                                                             key_stream<Layout>& stream, int b, int first,
+                                                             int count) const {
+    MLA_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const auto keys = stream.latent(b, first + i);
+      MLA_UNROLL
+      for (int g = 0; g < groups; ++g) sums[g] = query_[g].latent.dot(keys, first + i, sums[g]);
+    }
+    return sums;
+  }
+
+  /// Or the running maximum, so that it is never NaN.
+  [[nodiscard]] MLA_DEVICE float largest_logit(const scores& scored, int g) const {
+    float largest = softmax_[g].max;
     MLA_UNROLL
     for (int b = 0; b < blocks; ++b) {
       MLA_UNROLL
       for (int t = 0; t < 4; ++t) largest = arch::fmax(largest, scored.logits[b][g][t]);
     }
-    const bool tolerated = Layout::slack > 0 && largest - current <= Layout::slack;
-    arch::lds_max(&shared_.maxima[row(g)], tolerated ? current : largest);
+    return largest;
+  }
+
+  [[nodiscard]] MLA_DEVICE bool tolerated(float logit, int g) const {
+    return Layout::slack > 0 && logit - softmax_[g].max <= Layout::slack;
+  }
+
+  MLA_DEVICE void follow(const row_maxima& maxima) {
+    if constexpr (lazy) {
+      bool raised = false;
+      MLA_UNROLL
+      for (int g = 0; g < groups; ++g) raised |= maxima[g] != softmax_[g].max;
+      if (!arch::any_lane(raised)) return;
+      arch::rare_path<rare::rescale_sums>();
+    }
+    MLA_UNROLL
+    for (int g = 0; g < groups; ++g) softmax_[g].raise(maxima[g]);
   }
 
   /// In the second product a lane group has eight tokens of a span, so this lane's four are half a fragment.
   MLA_DEVICE void write_weights(const per_token& weights, const block_scales& scales, int b, int g) const {
-    const int reader = (block(b) % 2 * 32) + (arch::lane_group() / 2 * 16) + arch::lane_in_group();
-    const int word = arch::lane_group() % 2 * int{sizeof(weight)};
+    const int reader = (block(b) % 2 * 32) + (place_.lane_group() / 2 * 16) + place_.lane_in_group();
+    const int word = place_.lane_group() % 2 * int{sizeof(weight)};
     MLA_UNROLL
-    for (int copy = 0; copy < Layout::weight_copies; ++copy) {
+    for (int copy = 0; copy < copies; ++copy) {
       per_token copied = weights;
       if constexpr (Layout::scales_sums) {
         MLA_UNROLL
-        for (int t = 0; t < 4; ++t) copied[t] *= scales[copy][t];
+        for (int t = 0; t < 4; ++t) copied[t] = unpaired(copied[t] * scales[copy][t]);
       }
       arch::lds_store(&shared_.weights[copy][group(g)][block(b) / 2][reader][word], round_to<weight>(copied));
     }
   }
 
   storage& shared_;
-  int wave_ = arch::wave_index();
+  seat place_;
   query_operand<Layout> query_[groups];
   logit_scale<config> to_logit_;
   int visible_[groups];  // tokens

@@ -3,8 +3,10 @@
 // A strip is Layout::strip_products operands of 16 columns. In each, a lane has one column, and of each span
 // the eight tokens from 8 * lane_group() on. Both readers have:
 //
-//   value_strip(tile, strip)          reads; from then on the tile may be overwritten
+//   value_strip(tile, seat)           reads; from then on the tile may be overwritten
 //   operand(product, span)            as Layout::weight
+//   renew(tile, seat, product, span)  reads from another tile in place of an operand that has been taken;
+//                                     call it for each of a span's products in turn
 //   quad(sums, index)                 four neighbouring columns of a lane's results, which start at column
 //                                     first_column() + index * quad_stride of the strip
 #pragma once
@@ -27,23 +29,25 @@ class value_strip<Layout, target::gfx950> {
   static constexpr int products = Layout::strip_products;
 
  public:
-  MLA_DEVICE value_strip(const typename Layout::tile_type& tile, int strip) {
-    // A lane group fetches 16 columns of 8 / size tokens at a time, as 8 bytes to a lane.
-    constexpr int token_lanes = 2 * size;
-    const int token = (8 * arch::lane_group()) + (arch::lane_in_group() / token_lanes);
-    const int byte = (strip * Layout::strip_columns * size) + (arch::lane_in_group() % token_lanes * 8);
+  MLA_DEVICE value_strip(const typename Layout::tile_type& tile, seat place) {
     MLA_UNROLL
     for (int p = 0; p < products; ++p) {
       MLA_UNROLL
-      for (int span = 0; span < Layout::spans; ++span) {
-        MLA_UNROLL
-        for (int half = 0; half < size; ++half) {
-          const int offset = tile.offset({token, byte}, {(span * span_tokens) + (4 * half), p * 16 * size});
-          const words<2> column = arch::lds_load_transposed<8 * size>(tile.bytes + offset);
-          held_[p][span][2 * half] = column[0];
-          held_[p][span][(2 * half) + 1] = column[1];
-        }
-      }
+      for (int span = 0; span < Layout::spans; ++span) renew(tile, place, p, span);
+    }
+  }
+
+  MLA_DEVICE void renew(const typename Layout::tile_type& tile, seat place, int product, int span) {
+    // A lane group fetches 16 columns of 8 / size tokens at a time, as 8 bytes to a lane.
+    constexpr int token_lanes = 2 * size;
+    const int token = (8 * place.lane_group()) + (place.lane_in_group() / token_lanes);
+    const int byte = (place.wave * Layout::strip_columns * size) + (place.lane_in_group() % token_lanes * 8);
+    MLA_UNROLL
+    for (int half = 0; half < size; ++half) {
+      const int offset = tile.offset({token, byte}, {(span * span_tokens) + (4 * half), product * 16 * size});
+      const words<2> column = arch::lds_load_transposed<8 * size>(tile.bytes + offset);
+      held_[product][span][2 * half] = column[0];
+      held_[product][span][(2 * half) + 1] = column[1];
     }
   }
 
@@ -52,7 +56,7 @@ class value_strip<Layout, target::gfx950> {
   }
 
   MLA_DEVICE static vec<float, 4> quad(const accumulator (&sums)[products], int index) { return sums[index]; }
-  MLA_DEVICE static int first_column() { return 4 * arch::lane_group(); }
+  MLA_DEVICE static int first_column(seat place) { return 4 * place.lane_group(); }
   static constexpr int quad_stride = 16;
 
  private:
@@ -69,15 +73,24 @@ class value_strip<Layout, target::gfx942> {
   static constexpr int lane_bytes = products * int{sizeof(held)};
 
  public:
-  MLA_DEVICE value_strip(const typename Layout::tile_type& tile, int strip) {
+  MLA_DEVICE value_strip(const typename Layout::tile_type& tile, seat place) {
     MLA_UNROLL
-    for (int span = 0; span < Layout::spans; ++span) {
-      MLA_UNROLL
-      for (int t = 0; t < 8; ++t) {
-        const int offset =
-            tile.offset({8 * arch::lane_group(), ((strip * 16) + arch::lane_in_group()) * lane_bytes},
-                        {(span * span_tokens) + t, 0});
-        rows_[span][t] = arch::lds_load<words<lane_bytes / 4>>(tile.bytes + offset);
+    for (int span = 0; span < Layout::spans; ++span) renew(tile, place, products - 1, span);
+  }
+
+  /// The products share their registers, so this waits for the last.
+  MLA_DEVICE void renew(const typename Layout::tile_type& tile, seat place, int product, int span) {
+    if (product != products - 1) return;
+    MLA_UNROLL
+    for (int t = 0; t < 8; ++t) {
+      const int offset =
+          tile.offset({8 * place.lane_group(), ((place.wave * 16) + place.lane_in_group()) * lane_bytes},
+                      {(span * span_tokens) + t, 0});
+      rows_[span][t] = arch::lds_load<words<lane_bytes / 4>>(tile.bytes + offset);
+      if (Layout::two_crews && t % 2 == 1) {
+        // Two at a time, or the other crew's keys would queue behind them all.
+        arch::settle(rows_[span][t][0]);
+        arch::hold_order();
       }
     }
   }
@@ -108,7 +121,7 @@ class value_strip<Layout, target::gfx942> {
     const int r = 4 * index / products;
     return {sums[first][r], sums[first + 1][r], sums[first + 2][r], sums[first + 3][r]};
   }
-  MLA_DEVICE static int first_column() { return 4 * products * arch::lane_group(); }
+  MLA_DEVICE static int first_column(seat place) { return 4 * products * place.lane_group(); }
   static constexpr int quad_stride = 4;
 
  private:

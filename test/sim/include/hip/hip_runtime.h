@@ -17,7 +17,9 @@ enum hipError_t {
   hipErrorInvalidDeviceFunction,
   hipErrorNoDevice,
   hipErrorInvalidDevice,
+  hipErrorInvalidImage,
   hipErrorNoBinaryForGpu,
+  hipErrorInvalidKernelFile,
   hipErrorStreamCaptureUnsupported,
 };
 enum hipDeviceAttribute_t {

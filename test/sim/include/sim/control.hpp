@@ -42,7 +42,7 @@ struct machine_counters {
   // By "file:line".
   std::map<std::string, std::int64_t> barriers;
   std::map<std::string, std::int64_t> waits;  ///< those that landed a load
-  std::map<std::string, std::int64_t> rare_paths;
+  std::map<int, std::int64_t> rare_paths;
 };
 
 machine_settings& settings();

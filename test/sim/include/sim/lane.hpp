@@ -55,7 +55,7 @@ const T* gather(const char* instruction, const T& value) {
 void barrier(site where = site::current());
 
 /// Counts a wave that enters a branch which the audit leaves out of the hot path.
-void enter_rare_path(site where);
+void enter_rare_path(int reason);
 
 // Memory
 

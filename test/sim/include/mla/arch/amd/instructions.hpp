@@ -61,12 +61,24 @@ inline void* lds_base() { return sim::lds_base(); }
 // ---- Order
 
 inline void sync_workgroup(sim::site where = sim::site::current()) { sim::barrier(where); }
+template <int Priority>
+void set_priority() {}
 inline void sync_wave() { sim::converge("sync_wave"); }
 inline void hold_order() {}
+template <int Count, int Between>
+void interleave() {}
 template <class T>
 void settle(T& /*value*/) {}
+template <class T>
+T opaque(T value) {
+  return value;
+}
 inline void settle_for_matrix(std::uint32_t& /*word*/) {}
-inline void rare_path(sim::site where = sim::site::current()) { sim::enter_rare_path(where); }
+inline void mark_step() {}
+template <auto Reason>
+void rare_path() {
+  sim::enter_rare_path(static_cast<int>(Reason));
+}
 
 template <class T>
 const T& reread_parameter(const T& value, std::size_t /*offset*/) {
