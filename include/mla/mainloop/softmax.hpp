@@ -19,6 +19,13 @@ class logit_scale {
                 (Config::logit_cap ? 1.0F / args.logit_cap : log2_e) * unit),
         cap_(args.logit_cap * log2_e) {}
 
+  /// For a unit that is known later than the scales are read.
+  [[nodiscard]] MLA_DEVICE logit_scale times(float unit) const {
+    logit_scale result = *this;
+    result.factor_ *= unit;
+    return result;
+  }
+
   /// `mask` is 0, or comes from token_mask().
   MLA_DEVICE float operator()(float dot, float mask) const {
     if constexpr (Config::logit_cap) {

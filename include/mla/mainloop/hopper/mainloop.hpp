@@ -4,9 +4,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "mla/mainloop/hopper/narrow.hpp"
 #include "mla/mainloop/hopper/tall.hpp"
 #include "mla/mainloop/hopper/wide.hpp"
-#include "mla/mainloop/hopper/widening.hpp"
 #include "mla/mainloop/mainloop.hpp"
 
 namespace mla::detail {
@@ -18,19 +18,19 @@ struct tile_rows<Config, target::sm_90a> {
 
 namespace hopper {
 
-/// MXFP4, and an fp16 q over a narrow cache, leave room for fewer rows than the others.
+/// MXFP4, and an fp16 q over ds_v32, leave room for fewer rows than the others.
 template <class Config, int Rows>
 constexpr auto choose_loop() {
   if constexpr (Rows >= 64 && has_wide_loop<Config>) {
     return std::type_identity<wide_loop<Config>>{};
-  } else if constexpr (Rows >= 64 && has_widening_loop<Config>) {
-    return std::type_identity<widening_loop<Config>>{};
-  } else if constexpr (Rows >= 64 && has_tall_loop<Config, 64>) {
+  } else if constexpr (Rows >= 64 && has_tall_loop<Config, 64>()) {
     return std::type_identity<tall_loop<Config, 64>>{};
-  } else if constexpr (Rows >= 32 && has_tall_loop<Config, 32>) {
+  } else if constexpr (Rows >= 32 && has_tall_loop<Config, 32>()) {
     return std::type_identity<tall_loop<Config, 32>>{};
+  } else if constexpr (Rows >= 32 && has_narrow_loop<Config, 32>) {
+    return std::type_identity<narrow_loop<Config, 32>>{};
   } else {
-    return std::type_identity<tall_loop<Config, 16>>{};
+    return std::type_identity<narrow_loop<Config, 16>>{};
   }
 }
 
@@ -47,9 +47,9 @@ struct mainloop<Config, target::sm_90a, Rows> : hopper::chosen_loop<Config, Rows
   static_assert(Rows == 16 || Rows == 32 || Rows == 64, "An sm_90a tile must have 16, 32 or 64 rows.");
   static_assert(requested.tokens == automatic || requested.tokens == hopper::tile_tokens,
                 "An sm_90a tile must have 64 tokens, the height of a warpgroup's matrix product.");
-  static_assert(
-      requested.waves == automatic || requested.waves == hopper::chosen_loop<Config, Rows>::shape.waves,
-      "An sm_90a tile must have 12 waves, or 16 where it has 64 rows over a cache without block scales.");
+  static_assert(requested.waves == automatic ||
+                    requested.waves == hopper::chosen_loop<Config, Rows>::shape.waves,
+                "An sm_90a tile must have 12 waves.");
 };
 
 }  // namespace mla::detail

@@ -1,0 +1,69 @@
+// Hopper's instructions for e4m3fn. They take the code 0x7F for NaN, so they do not serve e4m3fnuz.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/arch/nvidia/wgmma.hpp"
+
+namespace mla::detail::arch {
+
+/// The two codes in one half of `word`, as two fp16. Exact.
+MLA_DEVICE std::uint32_t fp8_to_fp16(std::uint32_t word, int half) {
+  std::uint32_t pair = 0;
+  if (half == 0) {
+    asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %1;\ncvt.rn.f16x2.e4m3x2 %0, low;\n}"
+        : "=r"(pair)
+        : "r"(word));
+  } else {
+    asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %1;\ncvt.rn.f16x2.e4m3x2 %0, high;\n}"
+        : "=r"(pair)
+        : "r"(word));
+  }
+  return pair;
+}
+
+/// Four values as a word of codes, rounded to nearest.
+MLA_DEVICE std::uint32_t pack_fp8(const vec<float, 4>& values) {
+  std::uint32_t word = 0;
+  asm("{\n.reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};\n}"
+      : "=r"(word)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return word;
+}
+
+/// Exchanges the two middle codes of a word.
+MLA_DEVICE std::uint32_t transpose_fp8(std::uint32_t word) { return __byte_perm(word, 0, 0x3120); }
+
+// clang-format off
+#define MLA_SUMS_8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
+                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define MLA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(accumulate ? 1 : 0)
+
+/// product() over 32 codes: a word of A holds four in place of two values. The sums keep only 14 bits.
+template <int Sums>
+MLA_DEVICE void fp8_product(float (&d)[Sums], const register_operand& a, shared_operand<> b, bool accumulate) {
+  if constexpr (Sums == 16) {
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %21, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, keep, 1, 1;\n}"
+                 : MLA_SUMS_8(0), MLA_SUMS_8(8)
+                 : MLA_INPUTS);
+  } else {
+    static_assert(Sums == 32);
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
+                 "%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, keep, 1, 1;\n}"
+                 : MLA_SUMS_8(0), MLA_SUMS_8(8), MLA_SUMS_8(16), MLA_SUMS_8(24)
+                 : MLA_INPUTS);
+  }
+}
+
+#undef MLA_INPUTS
+#undef MLA_SUMS_8
+// clang-format on
+
+}  // namespace mla::detail::arch

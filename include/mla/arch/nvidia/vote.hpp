@@ -1,0 +1,34 @@
+// Maxima and votes over a warp or a barrier.
+#pragma once
+
+#include "mla/arch/nvidia/sm90.hpp"
+
+namespace mla::detail::arch {
+
+/// One instruction, which floats do not have.
+MLA_DEVICE int max_of_three(int a, int b, int c) { return __vimax3_s32(a, b, c); }
+
+MLA_DEVICE int wave_max(int x) {
+  int largest = 0;
+  asm volatile("redux.sync.max.s32 %0, %1, 0xFFFFFFFF;" : "=r"(largest) : "r"(x));
+  return largest;
+}
+
+/// sync_threads(). Returns whether `x` holds in any of the threads.
+template <int Threads>
+MLA_DEVICE bool sync_and_any(int id, bool x) {
+  int result = 0;
+  asm volatile(
+      "{\n"
+      ".reg .pred own, all;\n"
+      "setp.ne.b32 own, %3, 0;\n"
+      "bar.red.or.pred all, %1, %2, own;\n"
+      "selp.b32 %0, 1, 0, all;\n"
+      "}"
+      : "=r"(result)
+      : "r"(id), "n"(Threads), "r"(static_cast<int>(x))
+      : "memory");
+  return result != 0;
+}
+
+}  // namespace mla::detail::arch

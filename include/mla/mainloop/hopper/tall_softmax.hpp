@@ -1,0 +1,177 @@
+// Online softmax for two warpgroups that take tiles in turn, with the tokens on the tall side.
+//
+// A row's tokens lie in four warps there, so its exact maximum is dear. Instead each row has an offset that
+// took its largest weight to 2^usual_exponent when it was set. The offsets stay until some weight would be
+// above 2^largest_exponent, which one vote finds out. On usual data they move once or twice in a piece.
+#pragma once
+
+#include "mla/arch/nvidia/vote.hpp"
+#include "mla/mainloop/hopper/tall_layout.hpp"
+#include "mla/mainloop/softmax.hpp"
+
+namespace mla::detail::hopper {
+
+template <int Rows>
+struct tall_softmax_storage {
+  row_values<Rows> offset;  // a weight is 2^(logit + offset)
+  bool has_offset[Rows];    // which takes a token; until then it is 0
+  int lacks_offsets;        // whether any row does
+};
+
+/// Where each warp leaves its maxima or sums.
+template <int Rows>
+using values_by_wave = row_values<Rows>[tall_waves];
+
+/// One thread's state. Where a function takes a row, only the first Rows threads of a warpgroup call it.
+template <class Config, int Rows>
+class tall_softmax {
+  using types = tall_types<Config>;
+  using fragment = float[Rows / 2];
+  static constexpr int own_rows = Rows / 4;
+  /// bf16 weights are this large to meet the widened values, which are tiny.
+  static constexpr int largest_exponent = types::fast ? 15 : 96;
+  static constexpr int usual_exponent = largest_exponent - 10;
+  static constexpr auto usual = static_cast<float>(usual_exponent);
+
+ public:
+  MLA_DEVICE tall_softmax(tall_softmax_storage<Rows>& shared, int wave) : shared_(shared), wave_(wave) {}
+
+  MLA_DEVICE void reset() {
+    MLA_UNROLL
+    for (float& sum : sums_) sum = 0.0F;
+  }
+
+  MLA_DEVICE void reset_row(int row) const {
+    shared_.offset[row] = 0.0F;
+    shared_.has_offset[row] = false;
+    if (wave_ == 0) shared_.lacks_offsets = 1;
+  }
+
+  /// Turns dot products into the exponents of their weights.
+  MLA_DEVICE void to_exponents(const logit_scale<Config>& to_logit, fragment& scores) const {
+    MLA_UNROLL
+    for (int i = 0; i < Rows / 2; ++i)
+      scores[i] = to_logit(scores[i], shared_.offset.own(place_, tall_place::row_of(i)));
+  }
+
+  /// A barrier of the warpgroup.
+  [[nodiscard]] MLA_DEVICE bool must_move(const fragment& exponents) const {
+    // Positive floats compare as their bits do.
+    int largest[2] = {shared_.lacks_offsets != 0 ? max_int : 0, 0};
+    MLA_UNROLL
+    for (int i = 0; i < Rows / 4; ++i) {
+      largest[i % 2] = arch::max_of_three(largest[i % 2], bit_cast<int>(exponents[2 * i]),
+                                          bit_cast<int>(exponents[(2 * i) + 1]));
+    }
+    return any_in_group(max(largest[0], largest[1]) > bit_cast<int>(static_cast<float>(largest_exponent)));
+  }
+
+  /// Finds each row's peak, the exponent that is to become the usual one, and moves its offset and
+  /// `exponents` to match. Both warpgroups must then rescale().
+  MLA_DEVICE void move(fragment& exponents, values_by_wave<Rows>& by_wave, row_values<Rows>& peaks) const {
+    const auto larger = [](float a, float b) { return arch::fmax(a, b); };
+    float largest[own_rows];
+    MLA_UNROLL
+    for (int r = 0; r < own_rows; ++r)
+      largest[r] = larger(exponents[tall_place::index(r, 0)], exponents[tall_place::index(r, 1)]);
+    join_in_wave(largest, larger, by_wave[wave_ % 4]);
+    arch::sync_threads<arch::warpgroup_size>(barrier());
+
+    bool lacks_offset = false;
+    if (const int row = arch::thread_index() % arch::warpgroup_size; wave_ % 4 < Rows / arch::wave_size) {
+      const float top = join_waves<4>(by_wave, row, larger);
+      const bool is_first = !shared_.has_offset[row] && top > -infinity;
+      const float peak = is_first ? top : larger(top, usual);
+      peaks[row] = peak;
+      shared_.offset[row] += usual - peak;
+      lacks_offset = !shared_.has_offset[row] && !is_first;
+      shared_.has_offset[row] = !lacks_offset;
+    }
+    const bool lacks_offsets = any_in_group(lacks_offset);
+    if (wave_ % 4 == 0) shared_.lacks_offsets = lacks_offsets ? 1 : 0;
+    MLA_UNROLL
+    for (int i = 0; i < Rows / 2; ++i)
+      exponents[i] = (exponents[i] - peaks.own(place_, tall_place::row_of(i))) + usual;
+  }
+
+  /// Brings all that was accumulated so far to the moved offsets.
+  template <int Tiles>
+  MLA_DEVICE void rescale(const row_values<Rows>& peaks, fragment (&output)[Tiles]) {
+    MLA_UNROLL
+    for (int r = 0; r < own_rows; ++r) {
+      // A row's first peak may be below the usual one, but then its sums are zeros.
+      const float factor = arch::exp2(usual - arch::fmax(peaks.own(place_, r), usual));
+      sums_[r] *= factor;
+      MLA_UNROLL
+      for (fragment& sums : output) {
+        sums[tall_place::index(r, 0)] *= factor;
+        sums[tall_place::index(r, 1)] *= factor;
+      }
+    }
+  }
+
+  /// Turns exponents into weights.
+  MLA_DEVICE void add(fragment& exponents) {
+    MLA_UNROLL
+    for (int i = 0; i < Rows / 2; ++i) {
+      exponents[i] = arch::exp2(exponents[i]);
+      sums_[tall_place::row_of(i)] += exponents[i];
+    }
+  }
+
+  MLA_DEVICE void share_sums(values_by_wave<Rows>& by_wave) const {
+    join_in_wave(sums_, plus, by_wave[wave_]);
+  }
+
+  /// Once all warps have shared their sums. The output is in units of 2^output_exponent.
+  [[nodiscard]] MLA_DEVICE softmax_row total(values_by_wave<Rows>& by_wave, int row) const {
+    return {.max = usual - shared_.offset[row],
+            .sum = join_waves<tall_waves>(by_wave, row, plus) * power_of_two(-usual_exponent)};
+  }
+  static constexpr int output_exponent = usual_exponent + types::value_exponent;
+
+ private:
+  MLA_DEVICE static float plus(float a, float b) { return a + b; }
+
+  [[nodiscard]] MLA_DEVICE int barrier() const { return 1 + (wave_ / 4); }
+  [[nodiscard]] MLA_DEVICE bool any_in_group(bool x) const {
+    return arch::sync_and_any<arch::warpgroup_size>(barrier(), x);
+  }
+
+  /// Joins each row's values over the warp. At each step a lane gives half of its rows away, so few shuffles
+  /// serve all the rows.
+  template <int Count, class Join>
+  MLA_DEVICE void join_in_wave(const float (&values)[Count], Join join, row_values<Rows>& result) const {
+    if constexpr (Count > 2) {
+      const bool upper = (place_.lane & Count) != 0;
+      float kept[Count / 2];
+      MLA_UNROLL
+      for (int r = 0; r < Count / 2; ++r) {
+        const float low = values[r];
+        const float high = values[r + (Count / 2)];
+        kept[r] = join(upper ? high : low, arch::shuffle_xor(upper ? low : high, Count));
+      }
+      join_in_wave(kept, join, result);
+    } else if constexpr (Rows == 32) {
+      result.pairs[place_.lane % 16] = {join(values[0], arch::shuffle_xor(values[0], 16)),
+                                        join(values[1], arch::shuffle_xor(values[1], 16))};
+    } else {
+      result.pairs[place_.lane] = {values[0], values[1]};
+    }
+  }
+
+  template <int Waves, class Join>
+  MLA_DEVICE static float join_waves(values_by_wave<Rows>& by_wave, int row, Join join) {
+    float result = by_wave[0][row];
+    MLA_UNROLL
+    for (int wave = 1; wave < Waves; ++wave) result = join(result, by_wave[wave][row]);
+    return result;
+  }
+
+  tall_softmax_storage<Rows>& shared_;
+  int wave_;
+  tall_place place_;
+  float sums_[own_rows];  // of this thread's weights
+};
+
+}  // namespace mla::detail::hopper
