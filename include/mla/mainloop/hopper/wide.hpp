@@ -30,7 +30,6 @@ template <class Config, class Storage, class Pieces>
 class wide_math {
   using ops = operands<Config>;
   using type = typename ops::type;
-  using query_type = wide_query<Config, Storage>;
   using fragment = float[tile_tokens / 2];
   static constexpr int columns = Config::latent / 2;
   static constexpr int tile_steps = tile_tokens / step;
@@ -50,6 +49,7 @@ class wide_math {
       post_next_piece();
       if (!reader.advance()) return;
     }
+    query_.take(shared_, end_tile_++, half_);
     MLA_NO_UNROLL
     do body(*this, *reader.current());
     while (reader.advance());
@@ -57,9 +57,9 @@ class wide_math {
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     const logit_scale<Config> to_logit(args, 1.0F);
-    const query_type query(shared_, half_, args, piece);
     post_next_piece();
     place_ = {};
+    note_visible_tokens(args, piece);
     softmax_[0] = softmax_[1] = {};
     MLA_UNROLL
     for (float& sum : output_) sum = 0.0F;
@@ -70,11 +70,11 @@ class wide_math {
     MLA_NO_UNROLL
     for (; tile < end_tile_; tile += 2) {
       fragment scores;
-      start_scores(query, tile, scores);
+      start_scores(tile, scores);
       const int first_token = static_cast<int>(tile - first) * tile_tokens;
       const bool masked = needs_mask(tile, first_token);
       if (tile != first) {
-        start_following(tile - 1);
+        start_following(tile - 1, first);
         arch::wait_for_products<1>();
       } else {
         arch::wait_for_products<0>();
@@ -96,43 +96,55 @@ class wide_math {
       shared_.release(tile, tile_section::leader_half);
     }
     if (tile == end_tile_ && tile != first) {
-      start_following(tile - 1);
+      start_following(tile - 1, first);
       finish_sums();
       shared_.release(tile - 1, tile_section::follower_half);
     }
+    posts_before_ += end_tile_ - first;
+    // Taking the next q now lets the loader go on while the output is written.
+    if (has_next_piece()) query_.take(shared_, end_tile_++, half_);
     output_scale_ = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
   }
 
-  /// Neighbouring lanes swap pairs, so that each has four of every sixteen columns.
   template <class Visit>
   MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
+    constexpr int batch = 4;  // quads under one branch
     const wide_place place;
     const bool odd = place.lane % 2 != 0;
     const int first = (half_ * columns) + (odd ? 8 : 0) + (place.lane % 4 / 2 * 4);
     MLA_UNROLL
     for (int lower = 0; lower < 2; ++lower) {
+      const bool wanted = place.row(lower) < piece.rows;
       const float factor = softmax_[lower].normaliser() * output_scale_;
-      vec<float, 4> quads[columns / 16];
+      const auto visit_quad = visit(min(place.row(lower), piece.rows - 1), softmax_[lower].lse());
       MLA_UNROLL
-      for (int i = 0; i < columns / 16; ++i) {
+      for (int column = 0; column < columns; column += 16 * batch) {
+        vec<float, 4> quads[batch];
         MLA_UNROLL
-        for (int j = 0; j < 2; ++j) {
-          const float left = output_[(8 * i) + (2 * lower) + j] * factor;
-          const float right = output_[(8 * i) + (2 * lower) + j + 4] * factor;
-          const float received = arch::shuffle_xor(odd ? left : right, 1);
-          quads[i][j] = odd ? received : left;
-          quads[i][j + 2] = odd ? right : received;
-        }
+        for (int i = 0; i < batch; ++i) quads[i] = own_quad(lower, column + (16 * i), odd);
+        if (!wanted) continue;
+        MLA_UNROLL
+        for (int i = 0; i < batch; ++i) visit_quad(first + column + (16 * i), scaled(quads[i], factor));
       }
-      if (place.row(lower) >= piece.rows) continue;
-      const auto visit_quad = visit(place.row(lower), softmax_[lower].lse());
-      MLA_UNROLL
-      for (int i = 0; i < columns / 16; ++i) visit_quad(first + (16 * i), quads[i]);
     }
     arch::sync_wave();
   }
 
  private:
+  /// Neighbouring lanes swap pairs, so that each has four of the sixteen columns from `column` on.
+  [[nodiscard]] MLA_DEVICE vec<float, 4> own_quad(int lower, int column, bool odd) const {
+    vec<float, 4> quad;
+    MLA_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const float left = output_[(column / 2) + (2 * lower) + j];
+      const float right = output_[(column / 2) + (2 * lower) + j + 4];
+      const float received = arch::shuffle_xor(odd ? left : right, 1);
+      quad[j] = odd ? received : left;
+      quad[j + 2] = odd ? right : received;
+    }
+    return quad;
+  }
+
   /// The loader has no registers to work out the pieces. The warpgroup that does not lead a piece's first
   /// tile has the time.
   MLA_DEVICE void post_next_piece() {
@@ -146,27 +158,42 @@ class wide_math {
     slot.filled.arrive();
   }
 
-  MLA_DEVICE void start_scores(const query_type& query, unsigned tile, fragment& scores) const {
-    score_section<tile_section::leader_half>(query, tile, half_, scores);
-    score_section<tile_section::follower_half>(query, tile, 1 - half_, scores);
-    if constexpr (Config::rope > 0) score_section<tile_section::rope>(query, tile, 0, scores);
+  [[nodiscard]] MLA_DEVICE bool has_next_piece() const {
+    const unsigned index = posted_pieces_ - 1;
+    piece_slot& slot = shared_.pieces[index % piece_slots];
+    slot.filled.wait(static_cast<int>(index / piece_slots % 2));
+    return arch::uniform(slot.piece.rows) > 0;
+  }
+
+  /// Each warp notes them for itself.
+  MLA_DEVICE void note_visible_tokens(const decode_args<Config>& args, const piece& piece) {
+    const int row = (16 * wave_) + (place_.lane % 16);
+    shared_.visible[half_][row] = visible_tokens(args, piece, row) - piece.begin;
+    arch::sync_wave();
+  }
+
+  MLA_DEVICE void start_scores(unsigned tile, fragment& scores) const {
+    score_section<tile_section::leader_half>(tile, half_, scores);
+    score_section<tile_section::follower_half>(tile, 1 - half_, scores);
+    if constexpr (Config::rope > 0) score_section<tile_section::rope>(tile, 0, scores);
     arch::commit_products();
   }
 
   template <tile_section Section>
-  MLA_DEVICE void score_section(const query_type& query, unsigned tile, int half, fragment& scores) const {
+  MLA_DEVICE void score_section(unsigned tile, int half, fragment& scores) const {
     const auto rest = arch::shared_operand<>::at(arch::address_of(shared_.query[half]));
     const auto keys = arch::shared_operand<>::at(shared_.address_of(tile, Section));
     shared_.wait_until_filled(tile, Section);
     arch::begin_products();
-    query.template multiply<Section>(scores, rest, keys);
+    query_.template multiply<Section>(scores, rest, keys);
   }
 
   /// `first` is the tile's first token, counting from the piece's.
   [[nodiscard]] MLA_DEVICE bool needs_mask(unsigned tile, int first) const {
     static_assert(static_cast<int>(row_state::present) == 0);
     const auto two_states = reinterpret_cast<const std::uint16_t*>(shared_.states(tile))[place_.lane];
-    const bool in_future = shared_.visible[16 * wave_] < first + tile_tokens;  // the first row sees the least
+    const bool in_future =
+        shared_.visible[half_][16 * wave_] < first + tile_tokens;  // the first row sees the least
     return arch::any(two_states != 0 || in_future);
   }
 
@@ -176,7 +203,8 @@ class wide_math {
     if (arch::any(state(place.lane) == row_state::corrupt ||
                   state(place.lane + arch::wave_size) == row_state::corrupt))
       softmax_[0].sum = softmax_[1].sum = not_a_number;
-    const int visible[2] = {shared_.visible[place.row(0)] - first, shared_.visible[place.row(1)] - first};
+    const int visible[2] = {shared_.visible[half_][place.row(0)] - first,
+                            shared_.visible[half_][place.row(1)] - first};
     MLA_UNROLL
     for (int i = 0; i < tile_tokens / 2; ++i) {
       const int token = place.column(i);
@@ -224,9 +252,9 @@ class wide_math {
   }
 
   /// Takes over the softmax state as the leader left it after `tile`, and starts adding that tile.
-  MLA_DEVICE void start_following(unsigned tile) {
+  MLA_DEVICE void start_following(unsigned tile, unsigned first) {
     const auto weights = arch::shared_operand<>::at(arch::address_of(&shared_.weights));
-    shared_.posted[wave_].wait(static_cast<int>(tile % 2));
+    shared_.posted[wave_].wait(static_cast<int>((posts_before_ + tile - first) % 2));
     const vec<float, 4> state = posted_softmax();
     if (arch::any(state[0] != softmax_[0].max || state[1] != softmax_[1].max)) raise({state[0], state[1]});
     softmax_[0].sum = state[2];
@@ -268,9 +296,11 @@ class wide_math {
   int wave_ = arch::wave_index() % 4;  // as in place_, but known to be uniform
   int half_ = arch::wave_index() / 4 % 2;
   unsigned posted_pieces_ = 0;
-  unsigned end_tile_ = 0;   // of the latest piece
-  softmax_row softmax_[2];  // between tiles, every lane of a row has the whole sum
+  unsigned posts_before_ = 0;  // of weights, in earlier pieces
+  unsigned end_tile_ = 0;      // of the latest piece
+  softmax_row softmax_[2];     // between tiles, every lane of a row has the whole sum
   float output_scale_ = 0.0F;
+  wide_query<Config, Storage> query_;
   float output_[columns / 2];
 };
 

@@ -6,7 +6,6 @@
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/hopper/gather.hpp"
 #include "mla/mainloop/hopper/wide_ring.hpp"
-#include "mla/mainloop/prefetch.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
@@ -29,15 +28,15 @@ class wide_loader {
     };
     std::int32_t entry = entry_at(piece.begin + own_token());
 
-    // The first piece's q was asked for when the kernel started.
-    if (const int row = thread() / 2; tile_ > 0 && thread() % 2 == 0 && row < piece.rows)
-      prefetch_query(args, piece, row);
+    load_tile<sizeof(typename Config::query)>(own_query_row(args, piece), 0,
+                                              arch::l2_policy(piece.parts == 1));
+
     // Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
     const arch::l2_policy policy(piece.request.rows == piece.rows);
 
     row_location row{};
     MLA_NO_UNROLL
-    for (int first = 0; first < arch::uniform(piece.end - piece.begin); first += tile_tokens, ++tile_) {
+    for (int first = 0; first < arch::uniform(piece.end - piece.begin); first += tile_tokens) {
       const int leader = first / tile_tokens % 2;
       if (leader == 0) {
         const int token = piece.begin + first + own_token();
@@ -45,7 +44,7 @@ class wide_loader {
         if (token >= piece.end) row.state = row_state::masked;
         entry = entry_at(token + lookup_tokens);
       }
-      load_tile(args, row, leader, policy);
+      load_tile<sizeof(typename Config::cache)>(row_source::of(args, row), leader, policy);
     }
   }
 
@@ -62,22 +61,31 @@ class wide_loader {
     return (index / row_lanes) + (index % row_lanes * row_distance);
   }
 
+  MLA_DEVICE static row_source own_query_row(const decode_args<Config>& args, const piece& piece) {
+    const int row = own_token();
+    const query_row place = query_row_of(args, piece, min(row, piece.rows - 1));
+    return {.latent = reinterpret_cast<const unsigned char*>(args.q.latent.row(place.token, place.head)),
+            .rope = reinterpret_cast<const unsigned char*>(args.q.rope.row(place.token, place.head)),
+            .scales = nullptr,
+            .state = row < piece.rows ? row_state::present : row_state::masked};
+  }
+
   /// `leader` also says which of the lookup's two tiles this is.
-  MLA_DEVICE void load_tile(const decode_args<Config>& args, row_location row, int leader,
-                            arch::l2_policy policy) {
-    constexpr int half_bytes = operands<Config>::latent_bytes / 2;
-    const row_source own = row_source::of(args, row);
-    const unsigned present = arch::ballot(row.state == row_state::present) >> (leader * own_rows);
+  template <int ValueBytes>
+  MLA_DEVICE void load_tile(const row_source& own, int leader, arch::l2_policy policy) {
+    constexpr int half_bytes = Config::latent / 2 * ValueBytes;
+    const unsigned present = arch::ballot(own.state == row_state::present) >> (leader * own_rows);
     load_section<half_bytes>(tile_section::leader_half, own.latent + (leader * half_bytes), present, leader,
                              policy);
     if (const int token = own_token(); token / tile_tokens == leader) {
-      shared_.states(tile_)[token % tile_tokens] = static_cast<std::uint8_t>(row.state);
+      shared_.states(tile_)[token % tile_tokens] = static_cast<std::uint8_t>(own.state);
       shared_.filled(tile_, tile_section::leader_half).arrive();
     }
     load_section<half_bytes>(tile_section::follower_half, own.latent + ((1 - leader) * half_bytes), present,
                              leader, policy);
     if constexpr (Config::rope > 0)
-      load_section<operands<Config>::rope_bytes>(tile_section::rope, own.rope, present, leader, policy);
+      load_section<Config::rope * ValueBytes>(tile_section::rope, own.rope, present, leader, policy);
+    ++tile_;
   }
 
   /// `own` is in the row that this lane looked up. Bit 8g + i of `present` is row i of the warp's g-th eight

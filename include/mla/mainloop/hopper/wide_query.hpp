@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/hopper/wide_ring.hpp"
-#include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
@@ -32,54 +32,30 @@ template <class Config, class Storage>
 class wide_query {
   using ops = operands<Config>;
   using type = typename ops::type;
-  using eight_values = typename ops::template query_words<8>;
-  static constexpr int half_blocks = Storage::half_blocks;
-  static constexpr int latent_blocks = 2 * half_blocks;
-  static constexpr int blocks = latent_blocks + (Config::rope > 0 ? 1 : 0);
+  static constexpr int value_bytes = sizeof(typename Config::query);
 
  public:
-  /// The two warps that have the same 16 rows stage eight each, and also note what those see.
-  MLA_DEVICE wide_query(Storage& shared, int own_half, const decode_args<Config>& args, const piece& piece) {
+  /// Takes q out of the ring, where it came as `tile`. Both math warpgroups call this, after their last
+  /// scores.
+  MLA_DEVICE void take(Storage& shared, unsigned tile, int own_half) {
     const wide_place place;
-    const int chunk = place.lane % arch::block_chunks;
-    const auto row = [&](int i) {
-      return (16 * place.wave) + (8 * own_half) + (4 * i) + (place.lane / arch::block_chunks);
+    const auto section_of = [](int half) {
+      return half == 0 ? tile_section::leader_half : tile_section::follower_half;
     };
-    eight_values values[2][blocks];
-    MLA_UNROLL
-    for (int i = 0; i < 2; ++i) read_row(args, piece, row(i), chunk, values[i]);
-    if (chunk < 2) shared.visible[row(chunk)] = visible_tokens(args, piece, row(chunk)) - piece.begin;
-
-    const auto store = [&](int block, wide_block& to) {
-      MLA_UNROLL
-      for (int i = 0; i < 2; ++i)
-        reinterpret_cast<vec<std::uint32_t, 4>&>(to.bytes[arch::swizzled(row(i), chunk)]) =
-            convert(values[i][block]);
-    };
-    const auto hold = [&](tile_section section, const wide_block& from) {
-      MLA_UNROLL
-      for (int k = 0; k < wide_block::steps; ++k)
-        held_[static_cast<int>(section)][k] = arch::load_matrices(place.operand(from, k));
-    };
-    const auto sync_pair = [&] { arch::sync_threads<2 * arch::wave_size>(1 + place.wave); };
-
-    // The blocks that are to be held pass through the places of others.
-    sync_pair();
-    store(0, shared.query[0][0]);
-    store(half_blocks, shared.query[1][0]);
-    if constexpr (Config::rope > 0) store(latent_blocks, shared.weights);
-    sync_pair();
-    hold(tile_section::leader_half, shared.query[own_half][0]);
-    hold(tile_section::follower_half, shared.query[1 - own_half][0]);
-    if constexpr (Config::rope > 0) hold(tile_section::rope, shared.weights);
-    sync_pair();
-    MLA_UNROLL
-    for (int block = 0; block < latent_blocks; ++block) {
-      if (block % half_blocks != 0)
-        store(block, shared.query[block / half_blocks][(block % half_blocks) - 1]);
+    // Each warpgroup moves the blocks of its own half.
+    shared.wait_until_filled(tile, section_of(own_half));
+    move_rest(shared.blocks_of(tile, section_of(own_half)), shared.query[own_half], place);
+    hold<tile_section::leader_half>(shared.blocks_of(tile, section_of(own_half)), place);
+    shared.wait_until_filled(tile, section_of(1 - own_half));
+    hold<tile_section::follower_half>(shared.blocks_of(tile, section_of(1 - own_half)), place);
+    if constexpr (Config::rope > 0) {
+      shared.wait_until_filled(tile, tile_section::rope);
+      hold<tile_section::rope>(shared.blocks_of(tile, tile_section::rope), place);
     }
     arch::publish_to_products();
-    sync_pair();
+    arch::sync_threads<2 * arch::warpgroup_size>(1);
+    shared.release(tile, section_of(own_half));
+    if (Config::rope > 0 && own_half == 0) shared.release(tile, tile_section::rope);
   }
 
   /// Starts adding a section's product to `scores`; the first section starts them afresh. `rest` is the
@@ -100,26 +76,48 @@ class wide_query {
   }
 
  private:
-  /// One chunk of each block. A row that the piece lacks becomes zeros.
-  MLA_DEVICE static void read_row(const decode_args<Config>& args, const piece& piece, int row, int chunk,
-                                  eight_values (&values)[blocks]) {
-    const query_row place = query_row_of(args, piece, row);
-    const auto* latent = reinterpret_cast<const eight_values*>(args.q.latent.row(place.token, place.head));
-    const bool wanted = row < piece.rows;
+  /// The place of a value among blocks that hold q as it is stored.
+  MLA_DEVICE static const unsigned char* stored_at(const wide_block* blocks, int row, int column) {
+    const int byte = column * value_bytes;
+    return &blocks[byte / arch::block_row_bytes]
+                .bytes[arch::swizzled(row, byte % arch::block_row_bytes / arch::chunk_bytes) +
+                       (byte % arch::chunk_bytes)];
+  }
+
+  template <tile_section Section>
+  MLA_DEVICE void hold(const wide_block* stored, wide_place place) {
+    using two_values = std::conditional_t<value_bytes == 2, std::uint32_t, std::uint16_t>;
     MLA_UNROLL
-    for (int block = 0; block < latent_blocks; ++block)
-      values[block] = wanted ? latent[(block * arch::block_chunks) + chunk] : eight_values{};
-    if constexpr (Config::rope > 0) {
-      const auto* rope = reinterpret_cast<const eight_values*>(args.q.rope.row(place.token, place.head));
-      values[latent_blocks] = wanted && 8 * chunk < Config::rope ? rope[chunk] : eight_values{};
+    for (int word = 0; word < 4 * wide_block::steps; ++word) {
+      const unsigned char* pair = stored_at(stored, place.row(word % 2), place.column(2 * word));
+      const vec<std::uint32_t, 1> values{*reinterpret_cast<const two_values*>(pair)};
+      held_[static_cast<int>(Section)][word / 4][word % 4] = ops::template query_pair<type>(values, 0, 1, 0);
     }
   }
 
-  MLA_DEVICE static vec<std::uint32_t, 4> convert(const eight_values& values) {
-    vec<std::uint32_t, 4> words;
+  /// Eight lanes move a row of a block.
+  template <int Blocks>
+  MLA_DEVICE static void move_rest(const wide_block* stored, wide_block (&rest)[Blocks], wide_place place) {
+    using eight_values = typename ops::template query_words<8>;
+    const int chunk = place.lane % arch::block_chunks;
     MLA_UNROLL
-    for (int j = 0; j < 4; ++j) words[j] = ops::template query_pair<type>(values, 2 * j, (2 * j) + 1, 0);
-    return words;
+    for (int i = 0; i < 4; ++i) {
+      const int row = (16 * place.wave) + (4 * i) + (place.lane / arch::block_chunks);
+      eight_values values[Blocks];
+      MLA_UNROLL
+      for (int block = 0; block < Blocks; ++block) {
+        values[block] = *reinterpret_cast<const eight_values*>(
+            stored_at(stored, row, ((block + 1) * wide_block::values) + (8 * chunk)));
+      }
+      MLA_UNROLL
+      for (int block = 0; block < Blocks; ++block) {
+        vec<std::uint32_t, 4> words;
+        MLA_UNROLL
+        for (int j = 0; j < 4; ++j)
+          words[j] = ops::template query_pair<type>(values[block], 2 * j, (2 * j) + 1, 0);
+        reinterpret_cast<vec<std::uint32_t, 4>&>(rest[block].bytes[arch::swizzled(row, chunk)]) = words;
+      }
+    }
   }
 
   arch::register_operand held_[3][wide_block::steps];  // by section

@@ -1,7 +1,8 @@
 // The shared memory of the wide loop.
 //
 // Little more than two tiles fit beside q, so a tile is loaded and released in three sections, which are
-// loaded in the order that their slots come free. Tiles are numbered through all of a workgroup's pieces.
+// loaded in the order that their slots come free. Tiles are numbered through all of a workgroup's pieces,
+// and a piece's q comes ahead of its tokens as one more tile.
 #pragma once
 
 #include <cstdint>
@@ -47,7 +48,8 @@ struct wide_storage {
   vec<float, 4> softmax[wide_rows / 2];  // two rows' max, then their sums
   arch::mbarrier posted[4];
 
-  int visible[wide_rows];  // the tokens that a row sees, counting from the piece's first
+  int visible[2]
+             [wide_rows];  // for each warpgroup, the tokens that a row sees, counting from the piece's first
   tile_notes notes[note_slots];
   piece_slot pieces[piece_slots];
 
@@ -61,9 +63,13 @@ struct wide_storage {
     if (thread < 4) posted[thread].init(arch::wave_size);
   }
 
+  [[nodiscard]] MLA_DEVICE const wide_block* blocks_of(unsigned tile, tile_section section) const {
+    if (section == tile_section::rope) return &ropes[tile % rope_slots];
+    return halves[((2 * tile) + static_cast<unsigned>(section)) % half_slots];
+  }
+
   [[nodiscard]] MLA_DEVICE arch::shared_address address_of(unsigned tile, tile_section section) const {
-    if (section == tile_section::rope) return arch::address_of(&ropes[tile % rope_slots]);
-    return arch::address_of(halves[((2 * tile) + static_cast<unsigned>(section)) % half_slots]);
+    return arch::address_of(blocks_of(tile, section));
   }
 
   [[nodiscard]] MLA_DEVICE auto& states(unsigned tile) { return notes[tile % note_slots].states; }
