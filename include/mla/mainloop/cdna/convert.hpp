@@ -79,58 +79,68 @@ MLA_DEVICE std::uint32_t clear_negative_zeros(std::uint32_t word) {
   return (word & (magnitudes + 0x7F7F7F7FU)) | arch::opaque(magnitudes);
 }
 
-/// Reads a type under 16 bits without the chip's help, by moving its fields into those of an fp16. Unlike
-/// float's, the subnormals of fp16 are never flushed, whatever the compiler's options.
-template <class T>
-struct small_float {
-  static constexpr int bits = element<T>::bits;
-  static constexpr int per_word = 32 / bits;
+/// Four of either fp8 times 2^exponent, without the chip's help: their fields are moved into those of an
+/// fp16. Unlike float's, the subnormals of fp16 are never flushed, whatever the compiler's options.
+template <fp8_float T>
+MLA_DEVICE vec<float, 4> fp8_to_floats_by_bits(std::uint32_t word, int exponent) {
+  const float factor = power_of_two(exponent + fp16_magnitude::bias - fp8_magnitude<T>::bias);
+  vec<float, 4> values;
+  MLA_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const std::uint32_t on_top = word << (8 * (1 - i));  // value i of each half of the word
+    const vec<float, 2> pair = arch::fp16_to_floats((on_top & 0x80008000U) | ((on_top >> 1) & 0x3F803F80U));
+    // With the addition, one instruction converts and multiplies.
+    values[i] = ::fmaf(pair[0], factor, 0.0F);
+    values[i + 2] = ::fmaf(pair[1], factor, 0.0F);
+  }
+  return values;
+}
 
-  /// Before `factor`, read() gives the values times 2^exponent.
-  static constexpr int exponent = element<T>::widened_exponent + 127 - fp16_magnitude::bias;
+/// Makes bf16 of fp4 times `scale`, a power of two.
+template <target Target>
+struct fp4_expander {
+  float scale;
 
-  MLA_DEVICE static vec<float, per_word> read(std::uint32_t word, float factor) {
-    constexpr int spare_exponent_bits = 5 - (bits / 2);  // E4M3 and E2M1 against E5M10
-    constexpr std::uint32_t magnitude =
-        (((1U << (bits - 1)) - 1) << (16 - bits - spare_exponent_bits)) * 0x10001U;
-    vec<float, per_word> values;
-    MLA_UNROLL
-    for (int i = 0; i < per_word / 2; ++i) {
-      const std::uint32_t on_top = word << (16 - (bits * (i + 1)));  // value i of each half of the word
-      const vec<float, 2> pair =
-          arch::fp16_to_floats((on_top & 0x80008000U) | ((on_top >> spare_exponent_bits) & magnitude));
-      // With the addition, one instruction converts and multiplies.
-      values[i] = ::fmaf(pair[0], factor, 0.0F);
-      values[i + (per_word / 2)] = ::fmaf(pair[1], factor, 0.0F);
-    }
-    return values;
+  MLA_DEVICE words<4> operator()(std::uint32_t word) const {
+    return {arch::fp4_to_bf16<0>(word, scale), arch::fp4_to_bf16<1>(word, scale),
+            arch::fp4_to_bf16<2>(word, scale), arch::fp4_to_bf16<3>(word, scale)};
   }
 };
 
-/// A word of T as bf16, times `factor` and 2^small_float<T>::exponent.
-template <class T>
-MLA_DEVICE words<small_float<T>::per_word / 2> expand_by_bits(std::uint32_t word, float factor) {
-  const auto values = small_float<T>::read(word, factor);
-  words<small_float<T>::per_word / 2> result;
-  MLA_UNROLL
-  for (int i = 0; i < small_float<T>::per_word / 2; ++i)
-    result[i] = pack_exact<bf16>(values[2 * i], values[(2 * i) + 1]);
-  return result;
-}
-
-template <target Target>
-inline constexpr int fp4_exponent = Target == target::gfx950 ? 0 : small_float<fp4_e2m1x2>::exponent;
-
-/// Eight fp4 as bf16, times `scale`, a power of two, and 2^fp4_exponent.
-template <target Target>
-MLA_DEVICE words<4> expand_fp4(std::uint32_t word, float scale) {
-  if constexpr (Target == target::gfx950) {
-    return {arch::fp4_to_bf16<0>(word, scale), arch::fp4_to_bf16<1>(word, scale),
-            arch::fp4_to_bf16<2>(word, scale), arch::fp4_to_bf16<3>(word, scale)};
-  } else {
-    return expand_by_bits<fp4_e2m1x2>(word, scale);
+/// gfx942 looks the eight magnitudes up with byte permutes, the high and the low bytes apart.
+template <>
+class fp4_expander<target::gfx942> {
+ public:
+  MLA_DEVICE explicit fp4_expander(float scale) {
+    const auto pair = [&](float low, float high) { return pack_exact<bf16>(low * scale, high * scale); };
+    const words<4> magnitudes{pack_exact<bf16>(0.0F, 0.5F * scale), pair(1.0F, 1.5F), pair(2.0F, 3.0F),
+                              pair(4.0F, 6.0F)};
+    MLA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      low_[i] = arch::permute_bytes(magnitudes[(2 * i) + 1], magnitudes[2 * i], 0x06040200);
+      high_[i] = arch::permute_bytes(magnitudes[(2 * i) + 1], magnitudes[2 * i], 0x07050301);
+    }
   }
-}
+
+  MLA_DEVICE words<4> operator()(std::uint32_t word) const {
+    words<4> result;
+    MLA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const std::uint32_t codes = arch::interleave_bytes(word, word >> 4, half);  // in each byte's low nibble
+      const std::uint32_t index = codes & 0x07070707U;
+      const std::uint32_t low = arch::permute_bytes(low_[1], low_[0], index);
+      const std::uint32_t high =
+          arch::permute_bytes(high_[1], high_[0], index) | ((codes << 4) & 0x80808080U);
+      result[2 * half] = arch::interleave_bytes(low, high, 0);
+      result[(2 * half) + 1] = arch::interleave_bytes(low, high, 1);
+    }
+    return result;
+  }
+
+ private:
+  words<2> low_;
+  words<2> high_;
+};
 
 /// e4m3fnuz as bf16 of twice the value, on gfx950. The chip's conversion makes NaN of the largest code, but a
 /// scaled tensor has few of those.
@@ -147,8 +157,8 @@ MLA_DEVICE vec<words<2>, N> expand_doubled(const words<N>& stored) {
     arch::rare_path<rare::largest_code>();
     MLA_UNROLL
     for (int w = 0; w < N; ++w) {
-      held[w] =
-          expand_by_bits<fp8_e4m3fnuz>(stored[w], power_of_two(1 - small_float<fp8_e4m3fnuz>::exponent));
+      const vec<float, 4> values = fp8_to_floats_by_bits<fp8_e4m3fnuz>(stored[w], 1);
+      held[w] = {pack_exact<bf16>(values[0], values[1]), pack_exact<bf16>(values[2], values[3])};
     }
   }
   return held;
@@ -164,7 +174,7 @@ MLA_DEVICE vec<float, 8> to_floats(const fragment<T>& from) {
     if constexpr (std::is_same_v<T, arch::native_fp8<arch::compiled_target>>) {
       values[w] = native_fp8_to_floats(from[w]);
     } else if constexpr (fp8_float<T>) {
-      values[w] = small_float<T>::read(from[w], power_of_two(-small_float<T>::exponent));
+      values[w] = fp8_to_floats_by_bits<T>(from[w], 0);
     } else if constexpr (std::is_same_v<T, fp16>) {
       values[w] = arch::fp16_to_floats(from[w]);
     } else {

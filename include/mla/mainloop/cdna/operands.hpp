@@ -43,10 +43,7 @@ struct plane {
   using held = std::conditional_t<half_float<Stored>, Stored, std::conditional_t<expanded, bf16, fp8>>;
 
   /// Held values are the true ones times 2^exponent.
-  static constexpr int exponent = halved                               ? -1
-                                  : doubled                            ? 1
-                                  : std::is_same_v<Stored, fp4_e2m1x2> ? fp4_exponent<Target>
-                                                                       : 0;
+  static constexpr int exponent = halved ? -1 : doubled ? 1 : 0;
 
   static constexpr bool widened = fp8_float<held> && !all_fp8;
   using key = std::conditional_t<widened, std::conditional_t<std::is_same_v<query, fp16>, fp16, bf16>, held>;
@@ -109,8 +106,8 @@ struct operands {
   static constexpr int weight_exponent = fp8_float<weight> ? 7 : std::is_same_v<weight, fp16> ? 15 : 0;
 
   /// How far a logit may exceed the running maximum before the output is rescaled. Only bf16 has range to
-  /// spare.
-  static constexpr float slack = std::is_same_v<weight, bf16> ? 8.0F : 0.0F;
+  /// spare. Two crews take more of it, since among their many rows one is always about to rise.
+  static constexpr float slack = !std::is_same_v<weight, bf16> ? 0.0F : TwoCrews ? 16.0F : 8.0F;
 };
 
 }  // namespace mla::detail::cdna

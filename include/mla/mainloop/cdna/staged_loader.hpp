@@ -88,7 +88,7 @@ class staged_plane {
     if constexpr (Plane::widened_once) {
       return widen_word<bf16>(word);
     } else if constexpr (Plane::expanded) {
-      return expand_fp4<Layout::chip>(word, scale(load));
+      return fp4_expander<Layout::chip>{scale(load)}(word);
     } else {
       return {word};
     }
