@@ -112,8 +112,8 @@ MLA_DEVICE void accumulate_piece(typename Layout::storage& shared,
   arch::sync_workgroup();
 
   for (int left = piece.end - piece.begin - Layout::tokens; left > 0; left -= Layout::tokens) {
-    loader.aim();
     const auto rest = output.accumulate_early(shared, values, loader.current());
+    loader.aim();
     arch::hold_order();
     arch::sync_workgroup();
 
