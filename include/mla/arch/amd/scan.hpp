@@ -10,14 +10,21 @@ namespace mla::detail::arch {
 template <class T, int Threads>
 struct workgroup_scan {
   using scan = rocprim::block_scan<T, static_cast<unsigned>(Threads)>;
-  using storage = typename scan::storage_type;
+
+  // In ROCm 6, naming rocPRIM's storage type warns that the class behind it is deprecated.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  struct storage {
+    typename scan::storage_type inner;
+  };
+#pragma GCC diagnostic pop
 
   /// Joins the values of all earlier threads, and leaves those of all threads in `total`.
   /// A barrier must pass before `shared` is used again.
   template <class Op>
   MLA_DEVICE static T exclusive(storage& shared, T value, T identity, Op op, T& total) {
     T before = identity;
-    scan().exclusive_scan(value, before, identity, total, shared, op);
+    scan().exclusive_scan(value, before, identity, total, shared.inner, op);
     return before;
   }
 };
