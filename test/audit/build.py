@@ -41,7 +41,8 @@ class Build:
 
     def assembly(self, target: str, config: Config) -> Path:
         """The decode and reduce kernels."""
-        return self._assembly(target, config.name, "decode_kernels.hip", [f"-DMLA_PROBE_CONFIG={config.source()}"])
+        chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
+        return self._assembly(target, config.name, "decode_kernels.hip", [chosen])
 
     def small_kernels(self, target: str) -> Path:
         return self._assembly(target, "small", "small_kernels.hip", [])
@@ -53,7 +54,7 @@ class Build:
         objects = [self._compile(f"{s.stem}.o", s, [*host, "-O2"]) for s in sources if s.stem != "chip"]
         objects.append(self._compile(f"{target}/chip.o", SIM / "machine/chip.cpp", chip))
         program = f"{target}/{config.name}"
-        chosen = f"-DMLA_PROBE_CONFIG={config.source()}"
+        chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
         objects.append(self._compile(f"{program}.o", SIM / "probe/instance.cpp", [*chip, chosen]))
         self._edges[program] = f"build {program}: link {' '.join(objects)}\n"
         return self._directory / program

@@ -13,10 +13,12 @@ class Config:
     page_size: int | None = 1  # None: given at run time, along with the head count
     tile: str = ""  # further fields of mla::tile, such as "tokens=64,stages=3"
 
-    def source(self) -> str:
+    def source(self, target: str) -> str:
         fields = dict(field.split("=") for field in f"rows={self.rows},{self.tile}".split(",") if field)
         tile = ", ".join(f".{name} = {fields[name]}" for name in TILE_FIELDS if name in fields)
-        members = f"{self.members} static constexpr tile gfx942_tile{{{tile}}}, gfx950_tile{{{tile}}};"
+        # The host code is compiled for both chips, and the tile may not fit the other.
+        other = "gfx950" if target == "gfx942" else "gfx942"
+        members = f"{self.members} static constexpr tile {target}_tile{{{tile}}}, {other}_tile{{.rows = {self.rows}}};"
         if self.page_size is None:
             return members
         return f"{members} static constexpr int heads = {self.rows}, page_size = {self.page_size};"

@@ -110,7 +110,7 @@ def replay(trip_of_wave: list[list[Instruction]], chip: Chip, workgroups: int, c
     programs = [trip * trips for trip in trip_of_wave] * workgroups
     unit = _ComputeUnit(chip, conflict_factor)
     lds_results: list[list[float]] = [[] for _ in range(waves * workgroups)]
-    at_barrier: list[list[tuple[int, int]]] = [[] for _ in range(workgroups)]
+    at_barrier: list[list[tuple[int, int, int]]] = [[] for _ in range(workgroups)]
     ready = [(0.0, 0, wave, 0) for wave in range(waves * workgroups)]  # time, -priority, wave, position
     now = 0.0
     while ready:

@@ -1,4 +1,4 @@
-// A wave's part in the second half of a step: from probabilities in LDS to its strip of the output.
+// A wave's part in the second product: from probabilities in LDS to its strip of the output.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,8 @@ class output_strip {
   using values = value_strip<Layout>;
   using row_maxima = vec<float, Layout::row_groups>;
 
-  /// The operands of the late products. They need neither LDS nor the strip any more.
+  /// With two crews, the last tokens' products are late: they wait for the second half of a step. Their
+  /// operands need neither LDS nor the strip any more.
   struct late_operands {
     row_weights weights;
     operand columns[products];
@@ -138,7 +139,7 @@ class output_strip {
   }
 
  private:
-  MLA_DEVICE int row(int group) const { return (group * group_rows) + place_.lane_in_group(); }
+  [[nodiscard]] MLA_DEVICE int row(int group) const { return (group * group_rows) + place_.lane_in_group(); }
 
   [[nodiscard]] MLA_DEVICE row_weights read_weights(const storage& shared, int first_span) const {
     const auto& all_weights = shared.weights[place_.wave * Layout::weight_copies / crew_waves];

@@ -1,4 +1,4 @@
-// A wave's part in the first half of a step: from a tile of the cache to probabilities in LDS.
+// A wave's part in the first product: from a tile of the cache to probabilities in LDS.
 #pragma once
 
 #include "mla/mainloop/cdna/query.hpp"

@@ -20,7 +20,7 @@
 
 namespace mla::detail::cdna {
 
-/// Of the two waves of a SIMD, the one that the barrier will wait for goes first.
+/// Of the two waves of a SIMD, the one with the MFMAs that the next barrier waits for goes first.
 enum class priority { filling_in, scoring, accumulating };
 
 template <priority Level>
