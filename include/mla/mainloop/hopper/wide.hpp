@@ -49,7 +49,7 @@ class wide_math {
       post_next_piece();
       if (!reader.advance()) return;
     }
-    query_.take(shared_, end_tile_++, half_);
+    take_query();
     MLA_NO_UNROLL
     do body(*this, *reader.current());
     while (reader.advance());
@@ -64,45 +64,19 @@ class wide_math {
     MLA_UNROLL
     for (float& sum : output_) sum = 0.0F;
 
-    const unsigned first = end_tile_;
+    first_tile_ = end_tile_;
     end_tile_ += ceil_div(arch::uniform(piece.end - piece.begin), tile_tokens);
-    unsigned tile = first + half_;
+    unsigned tile = first_tile_ + half_;
     MLA_NO_UNROLL
-    for (; tile < end_tile_; tile += 2) {
-      fragment scores;
-      start_scores(tile, scores);
-      const int first_token = static_cast<int>(tile - first) * tile_tokens;
-      const bool masked = needs_mask(tile, first_token);
-      if (tile != first) {
-        start_following(tile - 1, first);
-        arch::wait_for_products<1>();
-      } else {
-        arch::wait_for_products<0>();
-      }
-      arch::pin(scores);
-      if constexpr (Config::rope > 0) shared_.release(tile, tile_section::rope);
-
-      MLA_UNROLL
-      for (float& score : scores) score = to_logit(score, 0.0F);
-      if (masked) mask(tile, first_token, scores);
-      weight_operands weights;
-      weigh(scores, weights);
-      finish_sums();
-      if (tile != first) shared_.release(tile - 1, tile_section::follower_half);
-
-      start_sums(tile, tile_section::leader_half, [&](int k) { return weights[k]; });
-      post(weights);
-      finish_sums();
-      shared_.release(tile, tile_section::leader_half);
-    }
-    if (tile == end_tile_ && tile != first) {
-      start_following(tile - 1, first);
+    for (; tile < end_tile_; tile += 2) lead(tile, to_logit);
+    if (tile == end_tile_ && tile != first_tile_) {
+      start_following(tile - 1);
       finish_sums();
       shared_.release(tile - 1, tile_section::follower_half);
     }
-    posts_before_ += end_tile_ - first;
+
     // Taking the next q now lets the loader go on while the output is written.
-    if (has_next_piece()) query_.take(shared_, end_tile_++, half_);
+    if (has_next_piece()) take_query();
     output_scale_ = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
   }
 
@@ -131,18 +105,33 @@ class wide_math {
   }
 
  private:
-  /// Neighbouring lanes swap pairs, so that each has four of the sixteen columns from `column` on.
-  [[nodiscard]] MLA_DEVICE vec<float, 4> own_quad(int lower, int column, bool odd) const {
-    vec<float, 4> quad;
-    MLA_UNROLL
-    for (int j = 0; j < 2; ++j) {
-      const float left = output_[(column / 2) + (2 * lower) + j];
-      const float right = output_[(column / 2) + (2 * lower) + j + 4];
-      const float received = arch::shuffle_xor(odd ? left : right, 1);
-      quad[j] = odd ? received : left;
-      quad[j + 2] = odd ? right : received;
+  /// Leads a tile, and follows on the one before.
+  MLA_DEVICE void lead(unsigned tile, const logit_scale<Config>& to_logit) {
+    const bool follows = tile != first_tile_;
+    fragment scores;
+    start_scores(tile, scores);
+    const bool masked = needs_mask(tile);
+    if (follows) {
+      start_following(tile - 1);
+      arch::wait_for_products<1>();
+    } else {
+      arch::wait_for_products<0>();
     }
-    return quad;
+    arch::pin(scores);
+    if constexpr (Config::rope > 0) shared_.release(tile, tile_section::rope);
+
+    MLA_UNROLL
+    for (float& score : scores) score = to_logit(score, 0.0F);
+    if (masked) mask(tile, scores);
+    weight_operands weights;
+    weigh(scores, weights);
+    finish_sums();
+    if (follows) shared_.release(tile - 1, tile_section::follower_half);
+
+    start_sums(tile, tile_section::leader_half, [&](int k) { return weights[k]; });
+    post(weights);
+    finish_sums();
+    shared_.release(tile, tile_section::leader_half);
   }
 
   /// The loader has no registers to work out the pieces. The warpgroup that does not lead a piece's first
@@ -163,6 +152,11 @@ class wide_math {
     piece_slot& slot = shared_.pieces[index % piece_slots];
     slot.filled.wait(static_cast<int>(index / piece_slots % 2));
     return arch::uniform(slot.piece.rows) > 0;
+  }
+
+  MLA_DEVICE void take_query() {
+    query_.take(shared_, end_tile_++, half_);
+    ++query_tiles_;
   }
 
   /// Each warp notes them for itself.
@@ -188,23 +182,25 @@ class wide_math {
     query_.template multiply<Section>(scores, rest, keys);
   }
 
-  /// `first` is the tile's first token, counting from the piece's.
-  [[nodiscard]] MLA_DEVICE bool needs_mask(unsigned tile, int first) const {
+  /// How many of a tile's tokens a row may see. Not limited to 0 to 64.
+  [[nodiscard]] MLA_DEVICE int visible_in(unsigned tile, int row) const {
+    return shared_.visible[half_][row] - (static_cast<int>(tile - first_tile_) * tile_tokens);
+  }
+
+  [[nodiscard]] MLA_DEVICE bool needs_mask(unsigned tile) const {
     static_assert(static_cast<int>(row_state::present) == 0);
     const auto two_states = reinterpret_cast<const std::uint16_t*>(shared_.states(tile))[place_.lane];
-    const bool in_future =
-        shared_.visible[half_][16 * wave_] < first + tile_tokens;  // the first row sees the least
+    const bool in_future = visible_in(tile, 16 * wave_) < tile_tokens;  // the first row sees the least
     return arch::any(two_states != 0 || in_future);
   }
 
-  MLA_DEVICE void mask(unsigned tile, int first, fragment& logits) {
+  MLA_DEVICE void mask(unsigned tile, fragment& logits) {
     const wide_place place;
     const auto state = [&](int token) { return row_state{shared_.states(tile)[token]}; };
     if (arch::any(state(place.lane) == row_state::corrupt ||
                   state(place.lane + arch::wave_size) == row_state::corrupt))
       softmax_[0].sum = softmax_[1].sum = not_a_number;
-    const int visible[2] = {shared_.visible[half_][place.row(0)] - first,
-                            shared_.visible[half_][place.row(1)] - first};
+    const int visible[2] = {visible_in(tile, place.row(0)), visible_in(tile, place.row(1))};
     MLA_UNROLL
     for (int i = 0; i < tile_tokens / 2; ++i) {
       const int token = place.column(i);
@@ -252,9 +248,9 @@ class wide_math {
   }
 
   /// Takes over the softmax state as the leader left it after `tile`, and starts adding that tile.
-  MLA_DEVICE void start_following(unsigned tile, unsigned first) {
+  MLA_DEVICE void start_following(unsigned tile) {
     const auto weights = arch::shared_operand<>::at(arch::address_of(&shared_.weights));
-    shared_.posted[wave_].wait(static_cast<int>((posts_before_ + tile - first) % 2));
+    shared_.posted[wave_].wait(static_cast<int>((tile - query_tiles_) % 2));
     const vec<float, 4> state = posted_softmax();
     if (arch::any(state[0] != softmax_[0].max || state[1] != softmax_[1].max)) raise({state[0], state[1]});
     softmax_[0].sum = state[2];
@@ -279,6 +275,20 @@ class wide_math {
     arch::pin(output_);
   }
 
+  /// Neighbouring lanes swap pairs, so that each has four of the sixteen columns from `column` on.
+  [[nodiscard]] MLA_DEVICE vec<float, 4> own_quad(int lower, int column, bool odd) const {
+    vec<float, 4> quad;
+    MLA_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const float left = output_[(column / 2) + (2 * lower) + j];
+      const float right = output_[(column / 2) + (2 * lower) + j + 4];
+      const float received = arch::shuffle_xor(odd ? left : right, 1);
+      quad[j] = odd ? received : left;
+      quad[j + 2] = odd ? right : received;
+    }
+    return quad;
+  }
+
   /// Joins the values of the four lanes that share a row.
   template <class Join>
   MLA_DEVICE static float across_row(float x, Join join) {
@@ -296,9 +306,10 @@ class wide_math {
   int wave_ = arch::wave_index() % 4;  // as in place_, but known to be uniform
   int half_ = arch::wave_index() / 4 % 2;
   unsigned posted_pieces_ = 0;
-  unsigned posts_before_ = 0;  // of weights, in earlier pieces
-  unsigned end_tile_ = 0;      // of the latest piece
-  softmax_row softmax_[2];     // between tiles, every lane of a row has the whole sum
+  unsigned query_tiles_ = 0;  // those of the ring's tiles that held a q, and so made no post
+  unsigned first_tile_ = 0;   // of the latest piece's tokens
+  unsigned end_tile_ = 0;
+  softmax_row softmax_[2];  // between tiles, every lane of a row has the whole sum
   float output_scale_ = 0.0F;
   wide_query<Config, Storage> query_;
   float output_[columns / 2];

@@ -28,10 +28,10 @@ class wide_loader {
     };
     std::int32_t entry = entry_at(piece.begin + own_token());
 
+    // What other workgroups read too must stay in L2 until they have: the q of a request that was cut, and
+    // the tokens of one that has more rows.
     load_tile<sizeof(typename Config::query)>(own_query_row(args, piece), 0,
                                               arch::l2_policy(piece.parts == 1));
-
-    // Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
     const arch::l2_policy policy(piece.request.rows == piece.rows);
 
     row_location row{};
@@ -75,13 +75,13 @@ class wide_loader {
   MLA_DEVICE void load_tile(const row_source& own, int leader, arch::l2_policy policy) {
     constexpr int half_bytes = Config::latent / 2 * ValueBytes;
     const unsigned present = arch::ballot(own.state == row_state::present) >> (leader * own_rows);
-    load_section<half_bytes>(tile_section::leader_half, own.latent + (leader * half_bytes), present, leader,
-                             policy);
+    const int leader_offset = leader * half_bytes;
+    load_section<half_bytes>(tile_section::leader_half, own.latent + leader_offset, present, leader, policy);
     if (const int token = own_token(); token / tile_tokens == leader) {
       shared_.states(tile_)[token % tile_tokens] = static_cast<std::uint8_t>(own.state);
       shared_.filled(tile_, tile_section::leader_half).arrive();
     }
-    load_section<half_bytes>(tile_section::follower_half, own.latent + ((1 - leader) * half_bytes), present,
+    load_section<half_bytes>(tile_section::follower_half, own.latent + (half_bytes - leader_offset), present,
                              leader, policy);
     if constexpr (Config::rope > 0)
       load_section<Config::rope * ValueBytes>(tile_section::rope, own.rope, present, leader, policy);
@@ -95,19 +95,19 @@ class wide_loader {
                                arch::l2_policy policy) {
     const int index = thread();
     const int chunk = index % row_lanes;
+    const int first_byte = chunk * arch::chunk_bytes;
     const int first_lane = (index % arch::wave_size) - chunk;
     const arch::shared_address to =
         arch::swizzled_address(shared_.address_of(tile_, section), index / row_lanes, chunk);
     shared_.wait_for_room(tile_, section);
     MLA_UNROLL
     for (int i = 0; i < own_rows; ++i) {
-      const unsigned char* from =
-          arch::shuffle<row_lanes>(own, (leader * own_rows) + i) + (chunk * arch::chunk_bytes);
-      const bool wanted = (present >> first_lane >> i & 1) != 0 && chunk * arch::chunk_bytes < Bytes;
+      const unsigned char* from = arch::shuffle<row_lanes>(own, (leader * own_rows) + i) + first_byte;
+      const bool wanted = (present >> first_lane >> i & 1) != 0 && first_byte < Bytes;
       MLA_UNROLL
-      for (int block = 0; block * arch::block_row_bytes < Bytes; ++block) {
-        arch::copy_16(to + (block * cache_block_bytes) + (i * row_distance * arch::block_row_bytes),
-                      from + (block * arch::block_row_bytes), wanted, policy);
+      for (int byte = 0; byte < Bytes; byte += arch::block_row_bytes) {
+        arch::copy_16(to + (byte * tile_tokens) + (i * row_distance * arch::block_row_bytes), from + byte,
+                      wanted, policy);
       }
     }
     shared_.filled(tile_, section).arrive_after_copies();
