@@ -35,10 +35,6 @@ class wide_math {
   static constexpr int tile_steps = tile_tokens / step;
   using weight_operands = arch::register_operand[tile_steps];
 
-  /// A row's max is left alone until a logit exceeds it by this much, which spares most tiles the rescaling.
-  /// fp16 weights have no range to give away.
-  static constexpr float headroom = std::is_same_v<type, fp16> ? 0.0F : 8.0F;
-
  public:
   MLA_DEVICE wide_math(Storage& shared, Pieces& pieces) : shared_(shared), pieces_(pieces) {}
 
@@ -59,6 +55,7 @@ class wide_math {
     const logit_scale<Config> to_logit(args, 1.0F);
     post_next_piece();
     place_ = {};
+    headroom_ = headroom_for(piece);
     note_visible_tokens(args, piece);
     softmax_[0] = softmax_[1] = {};
     MLA_UNROLL
@@ -209,6 +206,13 @@ class wide_math {
     }
   }
 
+  /// A row's max is left alone until a logit exceeds it by this much, which spares most tiles the rescaling.
+  /// But fp16 weights have no range to give away. And the largest weight is then rounded like any other,
+  /// which keeps within a request's error bound only on the average of several rows.
+  MLA_DEVICE static float headroom_for(const piece& piece) {
+    return std::is_same_v<type, bf16> && piece.request.rows >= 8 ? 8.0F : 0.0F;
+  }
+
   MLA_DEVICE void weigh(const fragment& logits, weight_operands& weights) {
     vec<float, 2> largest{-infinity, -infinity};
     MLA_UNROLL
@@ -216,7 +220,7 @@ class wide_math {
       float& own = largest[wide_place::is_lower(i)];
       own = arch::fmax(own, arch::fmax(logits[i], logits[i + 1]));
     }
-    if (arch::any(largest[0] > softmax_[0].max + headroom || largest[1] > softmax_[1].max + headroom))
+    if (arch::any(largest[0] > softmax_[0].max + headroom_ || largest[1] > softmax_[1].max + headroom_))
       raise({across_row(largest[0], arch::fmax), across_row(largest[1], arch::fmax)});
 
     for (softmax_row& row : softmax_) row.sum *= 0.25F;  // each of a row's four lanes adds to its share
@@ -310,6 +314,7 @@ class wide_math {
   unsigned first_tile_ = 0;   // of the latest piece's tokens
   unsigned end_tile_ = 0;
   softmax_row softmax_[2];  // between tiles, every lane of a row has the whole sum
+  float headroom_ = 0.0F;
   float output_scale_ = 0.0F;
   wide_query<Config, Storage> query_;
   float output_[columns / 2];
