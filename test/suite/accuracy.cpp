@@ -14,6 +14,7 @@ number fp8_number(format type) { return type == format::fp8_e4m3fnuz ? number::e
 
 MLA_SUITE(NormalData, true);
 MLA_SUITE(HardData, !c.fast);
+MLA_SUITE(OneRow, !c.fast && c.heads == dynamic);
 MLA_SUITE(Fp8Cache, is_fp8(c.cache) || c.cache == format::ds_v32);
 MLA_SUITE(Fp8Query, is_fp8(c.query));
 MLA_SUITE(Mxfp4Cache, c.cache == format::mxfp4);
@@ -105,6 +106,21 @@ TEST_P(HardData, OneDominantTokenAndALongFaintTail) {
       EXPECT_TRUE(make(faint).decodes_right()) << "gap " << gap << ", dominant token " << dominant;
     }
   }
+}
+
+TEST_P(OneRow, ALateDominantTokenKeepsTheBoundOnTheNorm) {
+  // Against the first token's logit the last one's weight is 128.49, which bf16 rounds by 3.8e-3. That and
+  // the output's own rounding would pass 4e-3, and there is no other row to average it out.
+  constexpr int length = 260;
+  spec late = crafted(
+      {.lengths = {length}, .heads = 1, .splits = 1}, [](int, int) { return 3.0F; },
+      [](int, int token) { return token == 0            ? 0.0F
+                                  : token == length - 1 ? 1.0F
+                                                        : -4.0F; });
+  late.sm_scale = std::log(128.49F);
+  problem decoded = make(late);
+  ASSERT_TRUE(decoded.decodes_right());
+  EXPECT_NEAR(decoded.out(0, 0, 0), 3.0, 3.0 * 2e-3);
 }
 
 TEST_P(HardData, ConstantRows) {

@@ -39,7 +39,10 @@ class scorer {
 
   /// Returns when q has arrived.
   MLA_DEVICE scorer(storage& shared, const decode_args<config>& args, const piece& piece, seat place)
-      : shared_(shared), place_(place), to_logit_(args, power_of_two(-Layout::latent::exponent)) {
+      : shared_(shared),
+        place_(place),
+        to_logit_(args, power_of_two(-Layout::latent::exponent)),
+        slack_(slack_for(piece)) {
     MLA_UNROLL
     for (int g = 0; g < groups; ++g) {
       visible_[g] = visible_tokens(args, piece, row(g));
@@ -263,8 +266,16 @@ class scorer {
     return largest;
   }
 
+  /// Under a stale maximum the largest probability is rounded like any other. That keeps within a request's
+  /// error bound only on the average of several rows.
+  MLA_DEVICE static float slack_for(const piece& piece) {
+    constexpr int enough_rows = 8;
+    if constexpr (config::heads >= enough_rows) return Layout::slack;
+    return arch::uniform(piece.request.rows) >= enough_rows ? Layout::slack : 0.0F;
+  }
+
   [[nodiscard]] MLA_DEVICE bool tolerated(float logit, int g) const {
-    return Layout::slack > 0 && logit - softmax_[g].max <= Layout::slack;
+    return Layout::slack > 0 && logit - softmax_[g].max <= slack_;
   }
 
   MLA_DEVICE void follow(const row_maxima& maxima) {
@@ -298,6 +309,7 @@ class scorer {
   seat place_;
   query_operand<Layout> query_[groups];
   logit_scale<config> to_logit_;
+  float slack_;
   int visible_[groups];  // tokens
   softmax_row softmax_[groups];
 };
