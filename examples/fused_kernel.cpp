@@ -41,7 +41,7 @@ MLA_KERNEL(decode_block::max_threads, decode_block::workgroups_per_cu) void fuse
   workgroup.schedule();
   workgroup.for_each_piece([&](auto& state, const mla::block::piece& piece) {
     workgroup.attend(state, piece);
-    if (piece.parts == 1) {
+    if (piece.is_whole()) {
       workgroup.for_each_result(state, piece,
                                 [&](const mla::block::result& result) { finish(args, result); });
     } else {
@@ -50,8 +50,8 @@ MLA_KERNEL(decode_block::max_threads, decode_block::workgroups_per_cu) void fuse
   });
 }
 
-MLA_KERNEL(reduce_block::threads, 1) void fused_reduce(const mla::decode_args<config> args,
-                                                       const mla::decode_plan plan, const epilogue finish) {
+MLA_KERNEL(reduce_block::max_threads, reduce_block::workgroups_per_cu) void fused_reduce(
+    const mla::decode_args<config> args, const mla::decode_plan plan, const epilogue finish) {
   reduce_block(args, plan).for_each_result([&](const mla::block::result& result) { finish(args, result); });
 }
 
@@ -62,9 +62,8 @@ void launch(const mla::decode_args<config>& args, const mla::decode_plan& plan, 
 #endif
   fused_decode<<<plan.workgroups, plan.threads, plan.shared_bytes, support::queue()>>>(args, plan, finish);
   support::check(MLA_RUNTIME(GetLastError)());
-  if (!plan.needs_reduce) return;
-  fused_reduce<<<plan.workgroups, reduce_block::threads, reduce_block::shared_bytes, support::queue()>>>(
-      args, plan, finish);
+  if (plan.reduce_workgroups == 0) return;
+  fused_reduce<<<plan.reduce_workgroups, reduce_block::threads, 0, support::queue()>>>(args, plan, finish);
   support::check(MLA_RUNTIME(GetLastError)());
 }
 

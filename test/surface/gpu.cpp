@@ -38,7 +38,7 @@ MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void first_half(
   workgroup.store_padding();
   workgroup.for_each_piece([&](auto& state, const mla::block::piece& piece) {
     workgroup.attend(state, piece);
-    if (piece.parts > 1) {
+    if (!piece.is_whole()) {
       workgroup.store_partial(state, piece);
     } else if (plain) {
       workgroup.store_result(state, piece);
@@ -49,9 +49,8 @@ MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void first_half(
   });
 }
 
-MLA_KERNEL(reducer::threads, reducer::workgroups_per_cu) void second_half(const mla::decode_args<tuned> args,
-                                                                          const mla::decode_plan plan,
-                                                                          bool plain) {
+MLA_KERNEL(reducer::max_threads, reducer::workgroups_per_cu) void second_half(
+    const mla::decode_args<tuned> args, const mla::decode_plan plan, bool plain) {
   const reducer workgroup(args, plan);
   if (plain) {
     workgroup.store_results();
@@ -63,8 +62,8 @@ MLA_KERNEL(reducer::threads, reducer::workgroups_per_cu) void second_half(const 
 bool own_kernels(const mla::decode_args<tuned>& args, mla::stream stream) {
   mla::decode_plan plan;
   return mla::make_plan(args, plan).ok() && mla::check(args, plan).ok() &&
-         plan.workgroups + plan.threads + plan.shared_bytes + reducer::shared_bytes > 0 &&
-         plan.workspace_bytes > 0 && plan.needs_reduce && mla::reduce(args, plan, stream).ok() &&
+         plan.workgroups + plan.threads + plan.shared_bytes + reducer::threads > 0 &&
+         plan.workspace_bytes > 0 && plan.reduce_workgroups > 0 && mla::reduce(args, plan, stream).ok() &&
          mla::reduce(args, plan).ok();
 }
 

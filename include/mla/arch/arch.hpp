@@ -10,6 +10,10 @@
 //   reread_parameter(value, offset)   a kernel parameter at that offset; earlier reads of it need not be kept
 //   uniform(x)                        x, which the caller knows to be the same across the wave
 //   shuffle_xor(x, mask)              x of lane ^ mask; the whole wave must call it
+//   wave_index()                      in a form that the compiler knows to be uniform
+//   fresh_lane()                      the lane's number; what follows from it is not hoisted above the call
+//   from_lane(x, lane)                x of one lane; the whole wave must call it
+//   any(x)                            whether x holds in some lane; the whole wave must call it
 //   exp2(x), log2(x), reciprocal(x), fmax(a, b)      fmax passes over a NaN
 //   pack<T>(low, high)                two floats rounded to nearest even bf16 or fp16, in one word
 //   prefetch(pointer, bytes), prefetch_line(pointer)      hints to bring memory into L2
@@ -20,7 +24,9 @@
 //   sync_wave()                       orders the shared-memory accesses of one wave
 //
 // scan.hpp:
-//   workgroup_scan<T, Threads>        `storage`, and exclusive(storage, value, identity, op, total)
+//   workgroup_scan<T, Threads>        `storage`, exclusive(storage, value, identity, op, total) and sync(),
+//   for
+//                                     the whole workgroup or, where launches overlap, its first `Threads`
 //
 // runtime.hpp (host):
 //   stream, device_info, query_device(info), launch(kernel, shape, stream, arguments...),

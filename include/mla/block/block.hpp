@@ -24,52 +24,44 @@ struct decode_storage {
   std::conditional_t<arch::overlaps_launches, early_storage<threads>, schedule_storage<threads>> schedule;
 };
 
-/// A piece_cursor that holds nothing of the call between pieces.
+/// A piece_cursor that lists the cut pieces, and holds nothing of the call between pieces.
 template <class Call>
 struct call_cursor {
   Call call;
   share rest;
+  list_end listed{.slot = arch::workgroup_index()};
 
   MLA_DEVICE bool next(piece& result) {
     piece_cursor cursor(call.args(), call.plan(), rest);
     const bool found = cursor.next(result);
     rest = cursor.rest();
+    if (!found) result.rows = 0;
+    listed =
+        list_piece(call.args(), call.plan(), result, cursor.finished(), listed, arch::thread_index() == 0);
     return found;
   }
 };
 
-template <int Threads>
-struct reduce_storage {
-  static constexpr int capacity = 8;
-  schedule_storage<Threads> schedule;
-  share rest;  // kept here to leave the registers to the merge
-  piece pieces[capacity];
-
-  /// Fills `pieces` with the next ones of `rest` that have several parts, and returns how many.
-  template <class Call>
-  MLA_DEVICE int list_cut_pieces(const Call& call) {
-    arch::sync_workgroup();
-    call_cursor<Call> cursor{call, rest};
-    int count = 0;
-    MLA_NO_UNROLL
-    for (piece current; count < capacity && cursor.next(current);) {
-      if (current.parts == 1) continue;
-      if (arch::thread_index() == 0) pieces[count] = current;
-      ++count;
-    }
-    arch::sync_workgroup();
-    if (arch::thread_index() == 0) rest = cursor.rest;
-    return count;
-  }
-};
+template <class Config, int Rows, bool AreParameters>
+class decode_block;
 
 }  // namespace detail
 
 namespace block {
 
-/// Some query rows of one request against a range of its cache. Of its fields, `parts` is public: if it is 1,
-/// the piece sees all of its request's tokens and its result is final.
-using piece = detail::piece;
+/// Some query rows of one request against a range of its cache.
+class piece {
+ public:
+  /// Whether it sees all of its request's tokens, so that its result is final.
+  [[nodiscard]] MLA_DEVICE bool is_whole() const { return inner_.parts == 1; }
+
+ private:
+  template <class, int, bool>
+  friend class detail::decode_block;
+  MLA_DEVICE explicit piece(const detail::piece& inner) : inner_(inner) {}
+
+  const detail::piece& inner_;
+};
 
 /// Four neighbouring columns of a final result.
 struct result {
@@ -90,15 +82,12 @@ MLA_DEVICE void store(const decode_args<Config>& args, const result& value) {
 
 namespace detail {
 
-/// Adapts a visitor of block::result to what the main loops and the merge hand out.
+/// Adapts a visitor of block::result to the quads of one row that has seen all its tokens.
 template <class Config, class Visit>
-MLA_DEVICE auto finishing(const decode_args<Config>& args, const piece& piece, Visit& visit) {
-  return [&](int row, float lse) {
-    const query_row place = query_row_of(args, piece, row);
-    const finished_row finished = finish_row(args, piece.request, place.head, lse);
-    return [&visit, place, finished](int column, const vec<float, 4>& values) {
-      visit(block::result{place.token, place.head, column, scaled(values, finished.factor), finished.lse});
-    };
+MLA_DEVICE auto finishing(const decode_args<Config>& args, query_row row, float lse, Visit& visit) {
+  const finished_row finished = finish_row(args, row.head, lse);
+  return [&visit, row, finished](int column, const vec<float, 4>& values) {
+    visit(block::result{row.token, row.head, column, scaled(values, finished.factor), finished.lse});
   };
 }
 
@@ -143,7 +132,7 @@ class decode_block {
   MLA_DEVICE void schedule() {
     if constexpr (compiled && arch::overlaps_launches) {
       loop::prepare(shared_.loop);
-      find_share_early(shared_.schedule, call_.args(), call_.plan());
+      start_early(shared_.schedule, head_start_of<loop>(shared_.loop), call_.args(), call_.plan());
     } else if constexpr (compiled) {
       share_ = find_share(shared_.schedule, call_.args(), call_.plan());
     }
@@ -157,44 +146,53 @@ class decode_block {
   /// and must hold no workgroup barrier.
   template <class Body>
   MLA_DEVICE void for_each_piece(Body body) {
+    const auto on_piece = [&](auto& state, const piece& current) { body(state, block::piece(current)); };
     if constexpr (arch::overlaps_launches) {
-      stored_cursor<Config> cursor{call_.args(), call_.plan(), shared_.schedule.first, shared_.schedule.rest};
-      loop::run(shared_.loop, cursor, body);
+      stored_cursor<Config> cursor{call_.args(), call_.plan(), shared_.schedule.rest(),
+                                   shared_.schedule.listed};
+      loop::run(shared_.loop, cursor, on_piece);
     } else {
       call_cursor<decltype(call_)> cursor{call_, share_};
-      loop::run(shared_.loop, cursor, body);
+      loop::run(shared_.loop, cursor, on_piece);
     }
   }
 
   /// Attends to the piece's tokens. Follow it with exactly one of the three functions below.
   template <class State>
-  MLA_DEVICE void attend(State& state, const piece& current) const {
-    loop::attend(state, call_.args(), current);
+  MLA_DEVICE void attend(State& state, const block::piece& current) const {
+    loop::attend(state, call_.args(), current.inner_);
   }
 
-  /// For a piece with one part: calls visit(result), in some thread, for every four columns of every row.
+  /// For a whole piece: calls visit(result), in some thread, for every four columns of every row.
   template <class State, class Visit>
-  MLA_DEVICE void for_each_result(State& state, const piece& current, Visit visit) const {
+  MLA_DEVICE void for_each_result(State& state, const block::piece& whole, Visit visit) const {
+    const piece& current = whole.inner_;
     const decode_args<Config>& args = call_.args();
-    loop::for_each_output(state, args, current, finishing(args, current, visit));
+    loop::for_each_output(state, args, current, [&](int row, float lse) {
+      return finishing(args, query_row_of(args, current, row),
+                       current.request.tokens.corrupt != 0 ? not_a_number : lse, visit);
+    });
   }
 
-  /// For a piece with one part.
+  /// For a whole piece.
   template <class State>
-  MLA_DEVICE void store_result(State& state, const piece& current) const {
+  MLA_DEVICE void store_result(State& state, const block::piece& current) const {
     const decode_args<Config>& args = call_.args();
     for_each_result(state, current, [&](const block::result& value) { block::store(args, value); });
   }
 
-  /// For a piece with several parts: leaves it in the workspace for `reduce`.
+  /// For any other piece: leaves it in the workspace for `reduce`.
   template <class State>
-  MLA_DEVICE void store_partial(State& state, const piece& current) const {
-    const partial_buffer<Config> partials(call_.args(), call_.plan());
+  MLA_DEVICE void store_partial(State& state, const block::piece& cut) const {
+    const piece& current = cut.inner_;
+    const workspace<Config> space(call_.args(), call_.plan());
     const int first = current.partial_row(current.part);
     loop::for_each_output(state, call_.args(), current, [&](int row, float lse) {
-      return [&, row, lse](int column, const vec<float, 4>& values) {
-        partials.values(partials.place(first + row, column)) = values;
-        if (column == 0) partials.lse(partials.place(first + row, 0)) = lse;
+      const auto own = static_cast<std::uint32_t>(first + row);
+      return [&space, own, lse, quads = space.quads(own * workspace<Config>::row_quads)](
+                 int column, const vec<float, 4>& values) {
+        quads[static_cast<unsigned>(column) / 4] = values;
+        if (column == 0) space.lse(own) = lse;
       };
     });
   }
@@ -210,8 +208,10 @@ template <class Config, bool AreParameters>
 class reduce_block {
  public:
   static constexpr int threads = 256;
-  static constexpr int workgroups_per_cu = arch::overlaps_launches ? 4 : 2;
-  static constexpr int shared_bytes = sizeof(reduce_storage<threads>);
+  /// The launch bounds. Where launches overlap, they leave the 56 registers that fit beside the decode
+  /// kernel.
+  static constexpr int max_threads = arch::overlaps_launches ? 288 : threads;
+  static constexpr int workgroups_per_cu = 4;
 
   MLA_DEVICE reduce_block(const decode_args<Config>& args, const decode_plan& plan) : call_(args, plan) {}
 
@@ -219,25 +219,12 @@ class reduce_block {
   /// for every four columns of it. Call it once.
   template <class Visit>
   MLA_DEVICE void for_each_result(Visit visit) const {
-    // Where this kernel starts early, it does so after the decode kernel's own wait: the lengths are final.
     arch::allow_next_kernel();
-    auto& shared = arch::shared_memory<reduce_storage<threads>>();
-    const share found = find_share(shared.schedule, call_.args(), call_.plan());
-    if (arch::thread_index() == 0) shared.rest = found;
-
-    // The pieces are listed first, so that nothing but merging is left for when the decode kernel ends.
-    MLA_NO_UNROLL
-    for (int count = shared.capacity; count == shared.capacity;) {
-      count = shared.list_cut_pieces(call_);
-      MLA_NO_UNROLL
-      for (int i = 0; i < count; ++i) {
-        const decode_args<Config>& args = call_.args();
-        merge_slice<threads>(partial_buffer<Config>(args, call_.plan()), shared.pieces[i],
-                             finishing(args, shared.pieces[i], visit));
-      }
-    }
-    // The next kernel waits for this one alone, so this one must not end before the decode kernel.
-    if (arch::workgroup_index() == 0) arch::wait_for_previous_kernel();
+    const decode_args<Config>& args = call_.args();
+    merge_list<threads>(args, call_.plan(), [&](int row, float lse) {
+      const int token = quotient(row, heads_of(args));
+      return finishing(args, {token, row - (token * heads_of(args))}, lse, visit);
+    });
   }
 
   /// The same, writing the results to args.out and args.lse.
@@ -257,8 +244,9 @@ namespace block {
 template <class Config>
 using decode = detail::decode_block<Config, automatic, false>;
 
-/// The second half, in a later kernel with the same arguments and plan. Launch plan.workgroups workgroups
-/// with its `threads` and `shared_bytes`. The public members of detail::reduce_block are its interface.
+/// The second half, in a later kernel with the same arguments and plan. Launch plan.reduce_workgroups
+/// workgroups of its `threads`, with no shared memory. The public members of detail::reduce_block are its
+/// interface.
 template <class Config>
 using reduce = detail::reduce_block<Config, false>;
 

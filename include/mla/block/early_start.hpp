@@ -1,13 +1,18 @@
-// What a workgroup does while the kernel before is still running: it guesses its share, and brings the first
-// rows of it into L2.
+// What a workgroup does while the kernel before is still running: it guesses its share, brings the first rows
+// of it into L2, and gets the main loop's first copies ready to start.
 //
-// That kernel may be writing the lengths, the table, q or the cache. So the guess is checked after the wait,
-// and no entry or row is kept: a wrong guess only prefetches the wrong rows. The usual bounds checks keep it
-// inside the tables and the pool.
+// That kernel may be writing the lengths, the table, q or the cache. So nothing but lengths and entries is
+// read before the wait, and those are read again after it: a wrong guess only fetches the wrong rows, which
+// are then dropped. The usual bounds checks keep it inside the tables and the pool.
+//
+// All this is serial code, at some five clocks an instruction, so the waves divide it. The main loop's last
+// four take the first step of the aligned layout, while the others scan the batch to see whether that is the
+// one.
 #pragma once
 
 #include "mla/arch/arch.hpp"
 #include "mla/block/schedule.hpp"
+#include "mla/block/workspace.hpp"
 #include "mla/format/format.hpp"
 #include "mla/mainloop/prefetch.hpp"
 
@@ -17,7 +22,7 @@ namespace mla::detail {
 inline constexpr int prefetch_bytes = 96 * 1024;
 
 /// Which entries a workgroup needs is not known until the lengths are. If the table is small, the workgroups
-/// fetch all of it meanwhile, one cache line to each lane of their last wave.
+/// fetch all of it meanwhile, one cache line to each lane of the wave before thread `Threads`.
 template <int Threads, class Config>
 MLA_DEVICE void prefetch_table(const decode_args<Config>& args) {
   constexpr int line_entries = 32;
@@ -31,68 +36,123 @@ MLA_DEVICE void prefetch_table(const decode_args<Config>& args) {
   }
 }
 
-/// Returns the entry that this thread read, if any.
-template <int Threads, class Config>
-MLA_DEVICE const std::int32_t* prefetch_piece(const decode_args<Config>& args, const piece& piece) {
+/// By the threads from `First` on.
+template <int First, int Threads, class Config>
+MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& piece) {
   // The lanes of a wave prefetch one after another, so neighbouring rows go to different waves.
-  const int thread = arch::thread_index();
-  const int index = (thread % arch::wave_size * (Threads / arch::wave_size)) + (thread / arch::wave_size);
-  if (index < piece.rows) prefetch_query(args, piece, index);
-
+  const int index = (arch::fresh_lane() * ((Threads - First) / arch::wave_size)) + arch::wave_index() -
+                    (First / arch::wave_size);
   const int token = piece.begin + index;
-  if (index >= prefetch_bytes / row_layout<Config>::bytes || token >= piece.end) return nullptr;
-  const std::int32_t* entry = entry_address(args, piece.request, token);
-  prefetch_cache(args, locate_row(args, *entry, token));
-  return entry;
+  const bool has_token = index < prefetch_bytes / row_layout<Config>::bytes && token < piece.end;
+  const std::int32_t entry = has_token ? read_entry(args, piece.request, token) : 0;
+  if (index < piece.rows) prefetch_query(args, piece, index);
+  if (has_token) prefetch_cache(args, locate_row(args, entry, token));
 }
 
 template <int Threads>
 struct early_storage {
-  schedule_storage<Threads> schedule;
-  piece first;  // if it has rows
-  share rest;
-  bool guess_is_wrong;
+  static constexpr int scan_threads = 256;
+  schedule_storage<scan_threads> schedule;
+  /// What is left of the share after its first step, which may have made a piece ready: if the layout is
+  /// aligned, and if it is not.
+  share after_first[2];
+  int layout;  // which of those
+  int guess_is_wrong;
+  list_end listed;
+
+  [[nodiscard]] MLA_DEVICE share& rest() { return after_first[layout]; }
 };
 
-/// find_share() and the first step of its cursor, into `shared`, with the wait for the kernel before in the
-/// middle.
-template <class Config, int Threads>
-MLA_DEVICE void find_share_early(early_storage<Threads>& shared, const decode_args<Config>& args,
-                                 const schedule_plan& plan) {
+/// What one thread read about a request, to be read again after the wait.
+struct remembered_request {
+  int index = -1;  // of none
+  request_words words;
+
+  template <class Config>
+  [[nodiscard]] MLA_DEVICE request_words read_again(const decode_args<Config>& args) const {
+    return index >= 0 ? read_request(args, index) : words;
+  }
+};
+
+/// Returns the share after its first step.
+template <class Config>
+MLA_DEVICE share take_first_step(const decode_args<Config>& args, const schedule_plan& plan,
+                                 const share& whole, remembered_request& first) {
+  piece_cursor cursor(args, plan, whole);
+  if (!cursor.finished()) {
+    first = {whole.request, read_request(args, whole.request)};
+    cursor.step(first.words);
+  }
+  return cursor.rest();
+}
+
+/// Finds the share and starts the main loop's first copies, with the wait for the kernel before in between.
+template <class HeadStart, class Config, int Threads>
+MLA_DEVICE void start_early(early_storage<Threads>& shared, HeadStart head_start,
+                            const decode_args<Config>& args, const schedule_plan& plan) {
+  constexpr int scan_threads = early_storage<Threads>::scan_threads;
+  const int thread = arch::thread_index();
+  const int wave = arch::wave_index();
+  const bool scans = wave < scan_threads / arch::wave_size;
+  const bool loads = wave >= (Threads / arch::wave_size) - 4;
+  const auto get_ready = [&](const piece& first) {
+    if (arch::uniform(first.rows) <= 0) return;
+    if (!loads || Threads == scan_threads + 128)
+      prefetch_piece<scan_threads, max(Threads - 128, scan_threads + 128)>(args, first);
+    if (loads) head_start.aim(args, first);
+  };
   // The next kernel starts when every workgroup has allowed it, so it is enough that one waits first.
   if (arch::workgroup_index() != 0) arch::allow_next_kernel();
-  prefetch_table<Threads>(args);
-  const int thread = arch::thread_index();
-  // A thread remembers only one request, so a larger batch is always worked out again.
-  if (thread == 0) shared.guess_is_wrong = args.batch > Threads;
+  // A thread remembers only one request of its run, so a larger batch is always worked out again.
+  if (thread == 0) shared.guess_is_wrong = args.batch > scan_threads ? 1 : 0;
+
   MLA_NO_UNROLL
   for (bool guessing = true;; guessing = false) {
-    request_words measured;
-    piece_cursor cursor(args, plan, find_share(shared.schedule, args, plan, measured));
-    const int first = cursor.finished() ? -1 : cursor.rest().request;
-    request_words first_words;
-    if (first >= 0) {
-      first_words = read_request(args, first);
-      cursor.step(first_words);
+    remembered_request measured;
+    remembered_request first;
+    if (scans) {
+      const share found = find_share(shared.schedule, args, plan, measured.words);
+      if (thread < args.batch) measured.index = thread;
+      if (wave == 0) shared.layout = found.layout == share_layout::aligned ? 0 : 1;
+      if (wave == 0 && found.layout != share_layout::aligned)
+        shared.after_first[1] = take_first_step(args, plan, found, first);
+    } else {
+      prefetch_table<Threads>(args);
+      if (plan.aligned_parts != 0) {
+        const share hoped = take_first_step(args, plan, aligned_share(plan), first);
+        if (wave == (Threads / arch::wave_size) - 1) shared.after_first[0] = hoped;
+        get_ready(hoped.ready);
+      }
+      if (!loads) first.index = -1;
     }
-    const share& found = cursor.rest();
-    if (thread == 0) {
-      shared.first = found.ready;
-      shared.rest = found;
-    }
-    if (!guessing) break;
-    const std::int32_t* entry = found.ready.rows > 0 ? prefetch_piece<Threads>(args, found.ready) : nullptr;
+    arch::sync_workgroup();
+
+    const share& rest = shared.rest();
+    const bool has_rows = arch::uniform(rest.ready.rows) > 0;
+    const bool starts = loads && has_rows;
+    if (!scans && arch::uniform(shared.layout) != 0) get_ready(rest.ready);
+    const bool is_last = rest.is_finished(args.batch);
+    const auto list_first = [&](bool write) {
+      return list_piece(args, plan, rest.ready, is_last, {.slot = arch::workgroup_index()}, write);
+    };
+    if (wave == 0) shared.listed = list_first(false);
 
     arch::wait_for_previous_kernel();
     arch::allow_next_kernel();
-    if (entry != nullptr) arch::touch(entry);  // for the main loop's first read
-    const request_words measured_now = thread < args.batch ? read_request(args, thread) : measured;
-    const request_words first_now = first >= 0 ? read_request(args, first) : first_words;
-    if (measured_now.differ(measured) || first_now.differ(first_words)) shared.guess_is_wrong = true;
+    const request_words measured_now = measured.read_again(args);
+    const request_words first_now = first.read_again(args);
+    const bool entry_holds = !starts || head_start.start();
+    if (guessing && (!entry_holds || measured_now.differ(measured.words) || first_now.differ(first.words)))
+      shared.guess_is_wrong = 1;
     arch::sync_workgroup();
-    if (!shared.guess_is_wrong) return;
+
+    if (!guessing || arch::uniform(shared.guess_is_wrong) == 0) {
+      if (starts) head_start.confirm();
+      if (wave == 0 && has_rows) list_first(true);
+      return;
+    }
+    head_start.cancel();
   }
-  arch::sync_workgroup();
 }
 
 /// A piece_cursor for one wave, whose place stays in shared memory and takes no registers between pieces.
@@ -100,12 +160,12 @@ template <class Config>
 struct stored_cursor {
   const decode_args<Config>& args;
   const schedule_plan& plan;
-  const piece& ready;
-  share& rest;
+  share& rest;  // its ready piece is the first, and stays as it is
+  list_end& listed;
 
   /// A piece that comes before those of next(), or null. Any wave may ask.
   [[nodiscard]] MLA_DEVICE const piece* first() const {
-    return arch::uniform(ready.rows) > 0 ? &ready : nullptr;
+    return arch::uniform(rest.ready.rows) > 0 ? &rest.ready : nullptr;
   }
 
   MLA_DEVICE bool next(piece& result) {
@@ -113,8 +173,14 @@ struct stored_cursor {
     place.ready = {};
     piece_cursor cursor(args, plan, place);
     const bool found = cursor.next(result);
+    if (!found) result.rows = 0;
+    const list_end end = list_piece(args, plan, result, cursor.finished(), listed, true);
+    // All lanes store, because a branch here makes ptxas compile the caller's loop as divergent.
     arch::sync_wave();
-    rest = cursor.rest();  // by every lane: a branch here makes ptxas give up the caller's uniform registers
+    rest.position = cursor.rest().position;
+    rest.request = cursor.rest().request;
+    rest.cell = cursor.rest().cell;
+    listed = end;
     arch::sync_wave();
     return found;
   }

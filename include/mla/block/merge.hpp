@@ -1,13 +1,15 @@
-// Joins the parts of a request.
+// Joins the parts of the requests that were cut.
 //
-// Of n parts, the workgroup that is given part j merges the j-th n-th of the output over all n. So each
-// workgroup reads as much as it wrote, whether there are two parts or hundreds. The order of the additions
-// depends on n alone.
+// Of n parts, the list that holds part j has the j-th n-th of the output merged over all n. So as much is
+// read for each list as was written, whether there are two parts or hundreds. The order of the additions
+// depends on n alone. Waves work on their own, with no barrier.
 #pragma once
+
+#include <cstdint>
 
 #include "mla/arch/arch.hpp"
 #include "mla/block/output.hpp"
-#include "mla/block/plan.hpp"
+#include "mla/block/workspace.hpp"
 #include "mla/mainloop/softmax.hpp"
 
 namespace mla::detail {
@@ -17,114 +19,199 @@ inline constexpr int merge_loads = 8;
 /// One wave loads all the parts of a quad at once.
 inline constexpr int most_merged_parts = merge_loads * arch::wave_size;
 
-/// How the threads cover a slice. A quad is four columns of one row. Of few parts, a thread loads several
-/// quads; of many, the lanes of a wave share a quad's parts.
-template <int Threads>
-struct merge_layout {
-  int own_parts_log2 = 1;  // parts of a quad that one thread loads at once
-  int ways_log2 = 0;       // lanes that share a quad
+/// A list has a workgroup of the reduce kernel for every so many rows of a tile, which is one round of loads.
+inline constexpr int merged_rows = 16;
 
-  MLA_DEVICE explicit merge_layout(int parts) {
-    while (1 << own_parts_log2 < min(parts, merge_loads)) ++own_parts_log2;
-    while (merge_loads << ways_log2 < parts) ++ways_log2;
-  }
-
-  [[nodiscard]] MLA_DEVICE int own_quads() const { return merge_loads >> own_parts_log2; }
-  [[nodiscard]] MLA_DEVICE int wave_quads() const { return arch::wave_size >> ways_log2; }
-  [[nodiscard]] MLA_DEVICE int quad_stride() const { return Threads >> ways_log2; }
-  [[nodiscard]] MLA_DEVICE int way() const {
-    return (arch::thread_index() % arch::wave_size << ways_log2) / arch::wave_size;
-  }
-
-  /// The quad and the part of this thread's i-th load. Loads `own_quads` apart have the same quad.
-  [[nodiscard]] MLA_DEVICE int quad(int i) const {
-    const int thread = arch::thread_index();
-    return ((i & (own_quads() - 1)) * quad_stride()) + (thread / arch::wave_size * wave_quads()) +
-           (thread & (wave_quads() - 1));
-  }
-  [[nodiscard]] MLA_DEVICE int part(int i) const {
-    return ((i << own_parts_log2) / merge_loads << ways_log2) + way();
-  }
+/// Of the workgroups that go through one list, which divide each piece's slice.
+struct merge_team {
+  int member;
+  int size;
 };
 
-/// A quad merged over some parts: a softmax whose logits are the parts' LSE.
-struct merged_quad {
-  softmax_row softmax;
-  vec<float, 4> values{};
+/// A wave's reading of a slot, which may be from before the decode kernel wrote it. Each lane holds one word.
+class slot_guess {
+ public:
+  MLA_DEVICE explicit slot_guess(const cut_piece& slot) : slot_(slot), word_(read()) {}
 
-  /// Of one part.
-  MLA_DEVICE static merged_quad of(const vec<float, 4>& values, float lse) { return {{lse, 1.0F}, values}; }
-
-  MLA_DEVICE void join(const merged_quad& other) {
-    const float largest = arch::fmax(arch::fmax(softmax.max, other.softmax.max), softmax_row{}.max);
-    const float mine = arch::exp2(softmax.max - largest);
-    const float theirs = arch::exp2(other.softmax.max - largest);
-    softmax = {largest, (softmax.sum * mine) + (other.softmax.sum * theirs)};
+  [[nodiscard]] MLA_DEVICE cut_piece piece() const {
+    vec<std::int32_t, words> all;
     MLA_UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = (values[i] * mine) + (other.values[i] * theirs);
+    for (int i = 0; i < words; ++i) all[i] = arch::from_lane(word_, i);
+    return bit_cast<cut_piece>(all);
   }
 
-  [[nodiscard]] MLA_DEVICE merged_quad from_lane_xor(int mask) const {
-    merged_quad other{{arch::shuffle_xor(softmax.max, mask), arch::shuffle_xor(softmax.sum, mask)}};
-    MLA_UNROLL
-    for (int i = 0; i < 4; ++i) other.values[i] = arch::shuffle_xor(values[i], mask);
-    return other;
-  }
-};
-
-/// Calls visit(row, lse in base 2)(column, values) for this piece's slice of the merged output. Waits for the
-/// kernel that writes the partials, as late as it can.
-template <int Threads, class Config, class Visit>
-MLA_DEVICE void merge_slice(const partial_buffer<Config>& partials, const piece& piece, Visit visit) {
-  constexpr unsigned row_quads = Config::latent / 4;
-  const merge_layout<Threads> layout(piece.parts);
-  const int quads = piece.rows * static_cast<int>(row_quads);
-  const int slice = round_up(ceil_div(quads, piece.parts), 2);
-  const int end = min((piece.part + 1) * slice, quads);
-  const auto row_of = [](int quad) { return static_cast<int>(quad / row_quads); };
-  const auto column_of = [](int quad) { return static_cast<int>(quad % row_quads * 4); };
-
-  MLA_NO_UNROLL
-  for (int first = piece.part * slice; first < end; first += layout.own_quads() * layout.quad_stride()) {
-    std::uint32_t places[merge_loads];
-    unsigned used = 0;
-    MLA_UNROLL
-    for (int i = 0; i < merge_loads; ++i) {
-      const int quad = first + layout.quad(i);
-      const bool needed = layout.part(i) < piece.parts && quad < end;
-      places[i] = partials.place(piece.partial_row(min(layout.part(i), piece.parts - 1)), 0) +
-                  static_cast<unsigned>(quad);
-      used |= needed ? 1U << i : 0U;
-    }
+  /// Waits for the decode kernel, and starts to read the slot again.
+  [[nodiscard]] MLA_DEVICE std::int32_t wait_and_read() const {
     arch::wait_for_previous_kernel();
-    merged_quad merged[merge_loads];
-    MLA_UNROLL
-    for (int i = 0; i < merge_loads; ++i) {
-      merged[i] = merged_quad::of({}, -infinity);
-      if ((used >> i & 1) != 0)
-        merged[i] = merged_quad::of(partials.values(places[i]), partials.lse(places[i]));
-    }
+    return arch::overlaps_launches ? read() : word_;
+  }
+  [[nodiscard]] MLA_DEVICE bool holds(std::int32_t now) const {
+    return !arch::overlaps_launches || !arch::any(now != word_);
+  }
 
+ private:
+  static constexpr int words = sizeof(cut_piece) / sizeof(std::int32_t);
+  [[nodiscard]] MLA_DEVICE std::int32_t read() const {
+    return reinterpret_cast<const std::int32_t*>(&slot_)[arch::thread_index() % words];
+  }
+
+  const cut_piece& slot_;
+  std::int32_t word_;
+};
+
+/// Merges a slice in units that take `merge_loads` loads a thread, `Parts` parts of each quad. With few
+/// parts, a unit is several quads of one row; with many, it is one quad, whose parts the lanes of a wave
+/// share.
+template <class Config, int Threads, int Parts>
+class slice_merge {
+  static constexpr int unit_quads = merge_loads / Parts;
+  static constexpr unsigned row_quads = workspace<Config>::row_quads;
+  static constexpr unsigned row_units = row_quads / unit_quads;  // and the distance between a unit's quads
+
+ public:
+  MLA_DEVICE slice_merge(const workspace<Config>& space, const cut_piece& piece)
+      : space_(space), piece_(piece) {
+    if constexpr (Parts == merge_loads) {
+      while (merge_loads << ways_log2_ < piece.parts) ++ways_log2_;
+    }
+  }
+
+  /// Calls visit(token * heads + head, lse in base 2)(column, values), unless the guess turns out wrong.
+  /// Returns whether it held.
+  template <class Visit>
+  MLA_DEVICE bool run(merge_team team, const slot_guess& guess, Visit& visit) const {
+    const int units = piece_.rows * static_cast<int>(row_units);
+    const int slice = round_up(ceil_div(units, piece_.parts * team.size), 2);
+    const int begin = ((piece_.part * team.size) + team.member) * slice;
+    const int end = min(begin + slice, units);
+    int first = begin + (arch::wave_index() * wave_units());
+    if (first >= end) return guess.holds(guess.wait_and_read());
+    MLA_NO_UNROLL
+    for (; first < end; first += Threads >> ways_log2_) {
+      const int lane = arch::fresh_lane();
+      const int way = (lane << ways_log2_) / arch::wave_size;
+      const int own = first + (lane & (wave_units() - 1));
+      const unsigned row = static_cast<unsigned>(min(own, end - 1)) / row_units;
+      const unsigned quad = static_cast<unsigned>(min(own, end - 1)) % row_units;
+
+      const std::int32_t now = guess.wait_and_read();
+      unit parts = load((row * row_quads) + quad, way);
+      if (piece_.is_last == 0) arch::touch(&space_.slot(space_.slot_after(piece_)).first_output);
+      const softmax_row total = join(parts);
+      if (!guess.holds(now)) return false;
+      if (way == 0 && own < end) {
+        const auto visit_quad = visit(piece_.first_output + static_cast<int>(row), total.lse());
+        MLA_UNROLL
+        for (int j = 0; j < unit_quads; ++j)
+          visit_quad(static_cast<int>((quad + (j * row_units)) * 4),
+                     scaled(parts.values[0][j], total.normaliser()));
+      }
+    }
+    return true;
+  }
+
+ private:
+  struct unit {
+    vec<float, 4> values[Parts][unit_quads];
+    float lse[Parts];
+  };
+
+  [[nodiscard]] MLA_DEVICE int wave_units() const { return arch::wave_size >> ways_log2_; }
+
+  /// `quad` is the unit's first, counted from the piece's first row. The lanes that share it take the parts
+  /// in turn.
+  [[nodiscard]] MLA_DEVICE unit load(unsigned quad, int way) const {
+    const partial_places& places = piece_.partials;
+    unit result{};
     MLA_UNROLL
-    for (int half = merge_loads / 2; half > 0; half /= 2) {
-      if (half < layout.own_quads()) break;
+    for (int i = 0; i < Parts; ++i) {
+      const int part = (i << ways_log2_) + way;
+      const int row = i == 0 ? places.first_row(part) : places.second + ((part - 1) * places.stride);
+      const std::uint32_t place = (static_cast<unsigned>(row) * row_quads) + quad;
+      result.lse[i] = -infinity;
+      if (i >= Parts / 2 && Parts > 2 && part >= piece_.parts) continue;
+      result.lse[i] = space_.lse(place / row_quads);
       MLA_UNROLL
-      for (int i = 0; i < half; ++i) merged[i].join(merged[i + half]);
+      for (int j = 0; j < unit_quads; ++j) result.values[i][j] = space_.quads(place)[j * row_units];
+    }
+    return result;
+  }
+
+  /// A softmax whose logits are the parts' LSE. Leaves the sums in the first part.
+  MLA_DEVICE softmax_row join(unit& parts) const {
+    softmax_row total;
+    MLA_UNROLL
+    for (const float lse : parts.lse) total.max = arch::fmax(total.max, lse);
+    MLA_NO_UNROLL
+    for (int mask = wave_units(); mask < arch::wave_size; mask *= 2)
+      total.max = arch::fmax(total.max, arch::shuffle_xor(total.max, mask));
+    vec<float, 4>(&sums)[unit_quads] = parts.values[0];
+    MLA_UNROLL
+    for (int i = 0; i < Parts; ++i) {
+      const float weight = total.add(parts.lse[i]);
+      MLA_UNROLL
+      for (int c = 0; c < 4 * unit_quads; ++c)
+        sums[c / 4][c % 4] = (weight * parts.values[i][c / 4][c % 4]) + (i == 0 ? 0.0F : sums[c / 4][c % 4]);
     }
     MLA_NO_UNROLL
-    for (int mask = layout.wave_quads(); mask < arch::wave_size; mask *= 2)
-      merged[0].join(merged[0].from_lane_xor(mask));
-
-    MLA_NO_UNROLL
-    for (int i = 0; i < layout.own_quads(); ++i) {
-      const int quad = first + layout.quad(i);
-      const softmax_row& total = merged[0].softmax;
-      if (layout.way() == 0 && quad < end)
-        visit(row_of(quad), total.lse())(column_of(quad), scaled(merged[0].values, total.normaliser()));
-      // Registers cannot be indexed, so the next quad moves to the front.
+    for (int mask = wave_units(); mask < arch::wave_size; mask *= 2) {
+      total.sum += arch::shuffle_xor(total.sum, mask);
       MLA_UNROLL
-      for (int j = 1; j < merge_loads / 2; ++j) merged[j - 1] = merged[j];
+      for (int c = 0; c < 4; ++c) sums[0][c] += arch::shuffle_xor(sums[0][c], mask);
     }
+    return total;
+  }
+
+  const workspace<Config>& space_;
+  const cut_piece& piece_;
+  int ways_log2_ = 0;  // lanes that share a unit. More than half of their loads have a part.
+};
+
+/// Whether a slot holds the list's `number`-th piece, inside the workspace and the output. It may hold
+/// anything before the decode kernel has written it.
+template <class Config>
+MLA_DEVICE bool is_listed(const decode_args<Config>& args, const schedule_plan& plan, const cut_piece& piece,
+                          int number) {
+  const auto inside = [&](std::int64_t first, std::int64_t rows) {
+    return first >= 0 && first + piece.rows <= rows;
+  };
+  const partial_places& rows = piece.partials;
+  return piece.number == number && piece.rows > 0 && piece.rows <= plan.tile_rows && piece.parts > 1 &&
+         piece.parts <= most_merged_parts && piece.part >= 0 && piece.part < piece.parts &&
+         inside(piece.first_output, std::int64_t{args.tokens} * heads_of(args)) &&
+         inside(rows.first, plan.partial_rows) && inside(rows.second, plan.partial_rows) &&
+         inside(rows.second + (std::int64_t{piece.parts - 2} * rows.stride), plan.partial_rows);
+}
+
+/// Merges this workgroup's share of one list. The first slot is read, and all that follows from it worked
+/// out, while the decode kernel still runs; by then it has usually been written.
+template <int Threads, class Config, class Visit>
+MLA_DEVICE void merge_list(const decode_args<Config>& args, const schedule_plan& plan, Visit visit) {
+  const int workgroups = plan.teams * plan.team_size;
+  const merge_team team{quotient(arch::workgroup_index(), workgroups),
+                        quotient(arch::workgroup_count(), workgroups)};
+  if (plan.lists == 0) return;
+  const workspace<Config> space(args, plan);
+  list_end place{.slot = arch::workgroup_index() - (team.member * workgroups)};
+  MLA_NO_UNROLL
+  for (;;) {
+    const slot_guess guess(space.slot(place.slot));
+    const cut_piece piece = guess.piece();
+    if (!is_listed(args, plan, piece, place.number)) {
+      if (guess.holds(guess.wait_and_read())) return;
+      continue;
+    }
+    const list_end next{space.slot_after(piece), place.number + 1};
+    bool held = false;
+    if (piece.parts == 2) {
+      held = slice_merge<Config, Threads, 2>(space, piece).run(team, guess, visit);
+    } else if (piece.parts <= 4) {
+      held = slice_merge<Config, Threads, 4>(space, piece).run(team, guess, visit);
+    } else {
+      held = slice_merge<Config, Threads, merge_loads>(space, piece).run(team, guess, visit);
+    }
+    if (held && piece.is_last != 0) return;
+    if (held) place = next;
   }
 }
 

@@ -13,13 +13,11 @@ struct finished_row {
   float lse;     // in the base that the caller asked for
 };
 
-/// The last step for a row that has seen all its tokens. `lse` is in base 2.
+/// The last step for a row that has seen all its tokens. `lse` is in base 2; a NaN there spoils the row.
 template <class Config>
-MLA_DEVICE finished_row finish_row(const decode_args<Config>& args, const request& request, int head,
-                                   float lse) {
-  if (request.tokens.corrupt != 0) return {not_a_number, not_a_number};
-  finished_row result{1.0F, args.lse_base == lse_base::e ? lse * ln_2 : lse};
-  if (args.sinks != nullptr && lse != -infinity) {
+MLA_DEVICE finished_row finish_row(const decode_args<Config>& args, int head, float lse) {
+  finished_row result{lse <= infinity ? 1.0F : not_a_number, args.lse_base == lse_base::e ? lse * ln_2 : lse};
+  if (args.sinks != nullptr && lse != -infinity) [[unlikely]] {
     result.factor = arch::reciprocal(1.0F + arch::exp2((args.sinks[head] * log2_e) - lse));
   }
   return result;
@@ -29,7 +27,7 @@ template <class Config>
 MLA_DEVICE void write_output(const decode_args<Config>& args, query_row row, int column,
                              const vec<float, 4>& values, float lse) {
   using type = typename Config::output;
-  *reinterpret_cast<std::uint64_t*>(args.out.row(row.token, row.head) + column) =
+  reinterpret_cast<std::uint64_t*>(args.out.row(row.token, row.head))[static_cast<unsigned>(column) / 4] =
       arch::pack<type>(values[0], values[1]) | std::uint64_t{arch::pack<type>(values[2], values[3])} << 32;
   if (column == 0 && args.lse != nullptr)
     args.lse[(std::int64_t{row.token} * heads_of(args)) + row.head] = lse;
@@ -39,6 +37,8 @@ MLA_DEVICE void write_output(const decode_args<Config>& args, query_row row, int
 template <int Threads, class Config>
 MLA_DEVICE void clear_padding(const decode_args<Config>& args) {
   constexpr int quads = Config::latent / 4;
+  if (args.qo_indptr == nullptr && args.batch > 0) [[likely]]
+    return;
   MLA_NO_UNROLL
   for (int token = first_padding_token(args) + arch::workgroup_index(); token < args.tokens;
        token += arch::workgroup_count()) {

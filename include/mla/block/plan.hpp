@@ -28,7 +28,8 @@ struct schedule_plan {
   int aligned_parts = 0;     // teams per request in the aligned layout; 0 if that layout is not possible
   int aligned_requests = 0;  // requests per team in the aligned layout
 
-  std::int64_t partial_rows = 0;  // the workspace is [partial_rows, latent] values, then [partial_rows] lse
+  int lists = 0;  // these two size the workspace; see block/workspace.hpp
+  std::int64_t partial_rows = 0;
 };
 
 /// `most_parts` is what the merge can join.
@@ -68,34 +69,9 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
     plan.partial_rows = plan.max_parts == 1 ? 0 : max(plan.max_parts, args.splits) * output_rows;
     plan.aligned_parts = plan.max_parts <= plan.teams / batch ? plan.max_parts : 0;
   }
+  plan.lists = plan.max_parts == 1 ? 0 : resident_workgroups;
   return plan;
 }
-
-/// Normalised outputs of pieces that saw only some of their request's tokens, and their LSE in base 2.
-template <class Config>
-class partial_buffer {
- public:
-  MLA_HOST_DEVICE partial_buffer(const decode_args<Config>& args, const schedule_plan& plan)
-      : values_(static_cast<float*>(args.workspace)), lse_(values_ + (plan.partial_rows * Config::latent)) {}
-
-  static constexpr std::size_t bytes(const schedule_plan& plan) {
-    return static_cast<std::size_t>(plan.partial_rows) * (Config::latent + 1) * sizeof(float);
-  }
-
-  /// Four columns of a row are named by their number in the whole buffer.
-  MLA_HOST_DEVICE static std::uint32_t place(int row, int column) {
-    return (static_cast<std::uint32_t>(row) * row_quads) + (static_cast<std::uint32_t>(column) / 4);
-  }
-  [[nodiscard]] MLA_HOST_DEVICE vec<float, 4>& values(std::uint32_t place) const {
-    return reinterpret_cast<vec<float, 4>*>(values_)[place];
-  }
-  [[nodiscard]] MLA_HOST_DEVICE float& lse(std::uint32_t place) const { return lse_[place / row_quads]; }
-
- private:
-  static constexpr std::uint32_t row_quads = Config::latent / 4;
-  float* values_;
-  float* lse_;
-};
 
 }  // namespace detail
 
@@ -106,7 +82,7 @@ struct decode_plan {
   int threads = 0;
   int shared_bytes = 0;  ///< of dynamic shared memory
   std::size_t workspace_bytes = 0;
-  bool needs_reduce = false;  ///< whether a request may be cut, so that `reduce` must follow
+  int reduce_workgroups = 0;  ///< 0 if no request can be cut; otherwise `reduce` must follow
 
   detail::schedule_plan schedule;  ///< private
 };

@@ -8,8 +8,6 @@
 //             starts. This serves fixed split counts and batch invariance.
 //   aligned   Every request has the same number of cells, of length 1. Where lengths are alike this is as
 //             balanced as `stream`, with fewer pieces, and needs no search.
-//
-// The decode and the reduce kernel each work the schedule out for themselves, so none of it is stored.
 #pragma once
 
 #include <cstdint>
@@ -36,6 +34,7 @@ struct share {
 
   [[nodiscard]] MLA_DEVICE std::int64_t begin() const { return team * size; }
   [[nodiscard]] MLA_DEVICE std::int64_t end() const { return begin() + size; }
+  [[nodiscard]] MLA_DEVICE bool is_finished(int batch) const { return request >= batch || position >= end(); }
 };
 
 /// How one request lies on the line.
@@ -150,28 +149,34 @@ MLA_DEVICE workload measure_own_run(const decode_args<Config>& args, const sched
   return mine;
 }
 
-/// The whole workgroup calls this. `words` is as measure_own_run() leaves it. A barrier must pass before
-/// `shared` is used again.
+MLA_DEVICE share share_of_team(const schedule_plan& plan, share_layout layout) {
+  const int workgroup = arch::workgroup_in_team_order(plan.team_size);
+  const int team = plan.team_size == 1 ? workgroup : quotient(workgroup, plan.team_size);
+  return {.layout = layout, .team = team, .member = workgroup - (team * plan.team_size)};
+}
+
+/// This workgroup's share of the aligned layout, which does not depend on the lengths.
+MLA_DEVICE share aligned_share(const schedule_plan& plan) {
+  share result = share_of_team(plan, share_layout::aligned);
+  result.size = plan.aligned_requests;
+  result.request = quotient(result.team * plan.aligned_requests, plan.aligned_parts);
+  result.position = std::int64_t{result.request} * plan.aligned_parts;
+  return result;
+}
+
+/// The first `Threads` threads call this. `words` is as measure_own_run() leaves it. A barrier must pass
+/// before `shared` is used again.
 template <class Config, int Threads>
 MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
                             const schedule_plan& plan, request_words& words) {
+  using scan = arch::workgroup_scan<workload, Threads>;
   const workload mine = measure_own_run<Threads>(args, plan, words);
-  const int workgroup = arch::workgroup_in_team_order(plan.team_size);
-  const int team = plan.team_size == 1 ? workgroup : quotient(workgroup, plan.team_size);
-  share result{.layout = scanned_layout(plan), .team = team, .member = workgroup - (team * plan.team_size)};
+  share result = share_of_team(plan, scanned_layout(plan));
   workload total{0, 0};
-  const workload before =
-      arch::workgroup_scan<workload, Threads>::exclusive(shared.scan, mine, {0, 0}, workload::join{}, total);
+  const workload before = scan::exclusive(shared.scan, mine, {0, 0}, workload::join{}, total);
   result.size =
       max<std::int64_t>(ceil_div<std::int64_t>(total.length, plan.teams), 1 << plan.least_share_log2);
-
-  if (prefers_aligned(plan, total, result.size)) {
-    result.layout = share_layout::aligned;
-    result.size = plan.aligned_requests;
-    result.request = quotient(team * plan.aligned_requests, plan.aligned_parts);
-    result.position = std::int64_t{result.request} * plan.aligned_parts;
-    return result;
-  }
+  if (prefers_aligned(plan, total, result.size)) return aligned_share(plan);
   if (result.begin() >= total.length) return result;
 
   // The thread whose run holds the start of the share finds the request.
@@ -188,7 +193,7 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
     shared.request = index;
     shared.position = position;
   }
-  arch::sync_workgroup();
+  scan::sync();
   result.request = shared.request;
   result.position = shared.position;
   return result;
@@ -220,9 +225,7 @@ class piece_cursor {
     return true;
   }
 
-  [[nodiscard]] MLA_DEVICE bool finished() const {
-    return share_.request >= args_.batch || share_.position >= share_.end();
-  }
+  [[nodiscard]] MLA_DEVICE bool finished() const { return share_.is_finished(args_.batch); }
 
   /// Looks at one cell of the current request, which may make a piece ready.
   MLA_DEVICE void step(const request_words& words) {
@@ -282,10 +285,10 @@ class piece_cursor {
               static_cast<int>(min(share_.end(), stop) - start), result);
 
     const int slot_rows = plan_.team_size * plan_.tile_rows;
-    result.first_partial =
+    result.partials.first =
         (((2 * (share_.team - result.part)) + 1) * slot_rows) + (share_.member * plan_.tile_rows);
-    result.second_partial = result.first_partial + slot_rows;
-    result.partial_stride = 2 * slot_rows;
+    result.partials.second = result.partials.first + slot_rows;
+    result.partials.stride = 2 * slot_rows;
     return true;
   }
 
@@ -299,9 +302,9 @@ class piece_cursor {
     const int first = (part * least) + min(part, longer_parts);
     set_range(first, first + least + (part < longer_parts ? 1 : 0), result);
 
-    result.partial_stride = args_.tokens * heads_of(args_);
-    result.first_partial = (result.request.first_query * heads_of(args_)) + result.first_row;
-    result.second_partial = result.first_partial + result.partial_stride;
+    result.partials.stride = args_.tokens * heads_of(args_);
+    result.partials.first = (result.request.first_query * heads_of(args_)) + result.first_row;
+    result.partials.second = result.partials.first + result.partials.stride;
     return true;
   }
 

@@ -101,9 +101,9 @@ class schedule {
     // Corrupt offsets can give two requests the same query tokens, so a running count could pass the end of a
     // workspace that is sized by the tokens.
     const int first = limit_ == 0 ? used_partials : current.first_query * args_.heads * limit_;
-    result.partial_stride = rows_of(current);
-    result.first_partial = first + result.first_row;
-    result.second_partial = result.first_partial + result.partial_stride;
+    result.partials.stride = rows_of(current);
+    result.partials.first = first + result.first_row;
+    result.partials.second = result.partials.first + result.partials.stride;
     return result;
   }
 

@@ -19,14 +19,11 @@ status launch_decode(const decode_args<Config>& args, const decode_plan& plan, s
                       queue, args, plan);
 }
 
-/// The reduce kernel reads the lengths before it waits, so it may overlap only our own decode kernel.
 template <class Config>
-status launch_reduce(const decode_args<Config>& args, const decode_plan& plan, bool follows_decode,
-                     stream queue) {
+status launch_reduce(const decode_args<Config>& args, const decode_plan& plan, stream queue) {
   using workgroup = block::reduce<Config>;
-  if (!plan.needs_reduce) return {};
-  return arch::launch(reduce_kernel<Config>,
-                      {plan.workgroups, workgroup::threads, workgroup::shared_bytes, follows_decode}, queue,
+  if (plan.reduce_workgroups == 0) return {};
+  return arch::launch(reduce_kernel<Config>, {plan.reduce_workgroups, workgroup::threads, 0, true}, queue,
                       args, plan);
 }
 
@@ -53,7 +50,7 @@ template <class Config>
 status decode(const decode_args<Config>& args, stream queue = nullptr) {
   return detail::with_checked_plan(args, [&](auto rows, const decode_plan& plan) {
     const status launched = detail::launch_decode<decltype(rows)::value>(args, plan, queue);
-    return launched.ok() ? detail::launch_reduce(args, plan, true, queue) : launched;
+    return launched.ok() ? detail::launch_reduce(args, plan, queue) : launched;
   });
 }
 
@@ -65,12 +62,11 @@ status decode_partials(const decode_args<Config>& args, stream queue = nullptr) 
   });
 }
 
-/// The second launch alone. The arguments, the lengths and the workspace are as `decode_partials` left them.
+/// The second launch alone. The arguments and the workspace are as `decode_partials` left them.
 template <class Config>
 status reduce(const decode_args<Config>& args, stream queue = nullptr) {
-  return detail::with_checked_plan(args, [&](auto /*rows*/, const decode_plan& plan) {
-    return detail::launch_reduce(args, plan, false, queue);
-  });
+  return detail::with_checked_plan(
+      args, [&](auto /*rows*/, const decode_plan& plan) { return detail::launch_reduce(args, plan, queue); });
 }
 
 /// The plan for a kernel of your own made of block::decode<Config>. Reads what `workspace_size` reads.
@@ -94,7 +90,7 @@ status check(const decode_args<Config>& args, const decode_plan& plan) {
 template <class Config>
 status reduce(const decode_args<Config>& args, const decode_plan& plan, stream queue = nullptr) {
   const status checked = check(args, plan);
-  return !checked.ok() || args.tokens == 0 ? checked : detail::launch_reduce(args, plan, false, queue);
+  return !checked.ok() || args.tokens == 0 ? checked : detail::launch_reduce(args, plan, queue);
 }
 
 }  // namespace mla

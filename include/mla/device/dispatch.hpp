@@ -58,12 +58,14 @@ decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
   using loop = select_mainloop<Config, Target, Rows>;
   const schedule_plan schedule = plan_schedule(args, loop::shape.rows, loop::costs,
                                                compute_units * loop::workgroups_per_cu, most_merged_parts);
-  return {.workgroups = schedule.teams * schedule.team_size,
-          .threads = loop::threads,
-          .shared_bytes = sizeof(decode_storage<loop>),
-          .workspace_bytes = partial_buffer<Config>::bytes(schedule),
-          .needs_reduce = schedule.max_parts != 1,
-          .schedule = schedule};
+  const int workgroups = schedule.teams * schedule.team_size;
+  return {
+      .workgroups = workgroups,
+      .threads = loop::threads,
+      .shared_bytes = sizeof(decode_storage<loop>),
+      .workspace_bytes = workspace<Config>::bytes(schedule),
+      .reduce_workgroups = schedule.lists == 0 ? 0 : workgroups * ceil_div(schedule.tile_rows, merged_rows),
+      .schedule = schedule};
 }
 
 /// Returns call(constant<Rows>, plan) for the kernel that serves these arguments on this device.

@@ -14,7 +14,7 @@ decode_kernel(const decode_args<Config> args, const decode_plan plan) {
   workgroup.store_padding();
   workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
     workgroup.attend(state, piece);
-    if (piece.parts == 1) {
+    if (piece.is_whole()) {
       workgroup.store_result(state, piece);
     } else {
       workgroup.store_partial(state, piece);

@@ -6,7 +6,7 @@
 namespace mla::detail {
 
 template <class Config>
-MLA_KERNEL(block::reduce<Config>::threads, block::reduce<Config>::workgroups_per_cu) void reduce_kernel(
+MLA_KERNEL(block::reduce<Config>::max_threads, block::reduce<Config>::workgroups_per_cu) void reduce_kernel(
     const decode_args<Config> args, const decode_plan plan) {
   reduce_block<Config, true>(args, plan).store_results();
 }

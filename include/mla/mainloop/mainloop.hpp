@@ -8,8 +8,10 @@
 //   costs                   what the scheduler needs to know
 //   storage                 its shared memory
 //
-//
 //   prepare(storage)        where launches overlap: set-up that reads no input. A barrier follows it.
+//   head_start_in(storage)  optional, where launches overlap: an object for the threads of the last four
+//   waves
+//                           that starts on the first piece before run(); see block/early_start.hpp
 //   run(storage, pieces, body)
 //                           calls body(state, piece) in each thread for each piece that `bool
 //                           pieces.next(piece&)` yields. Waves with different jobs may be given different
@@ -54,6 +56,23 @@ constexpr int launch_bound_of() {
     return Loop::launch_threads;
   } else {
     return Loop::threads;
+  }
+}
+
+struct no_head_start {
+  template <class Args>
+  MLA_DEVICE static void aim(const Args& /*args*/, const piece& /*piece*/) {}
+  MLA_DEVICE static bool start() { return true; }
+  MLA_DEVICE static void confirm() {}
+  MLA_DEVICE static void cancel() {}
+};
+
+template <class Loop>
+MLA_DEVICE auto head_start_of([[maybe_unused]] typename Loop::storage& shared) {
+  if constexpr (requires { Loop::head_start_in(shared); }) {
+    return Loop::head_start_in(shared);
+  } else {
+    return no_head_start{};
   }
 }
 

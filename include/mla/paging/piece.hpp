@@ -5,6 +5,17 @@
 
 namespace mla::detail {
 
+/// Where the parts of some query rows lie in the workspace, in partial rows.
+struct partial_places {
+  int first = 0;
+  int second = 0;
+  int stride = 0;  // from the second part on
+
+  [[nodiscard]] MLA_HOST_DEVICE int first_row(int part) const {
+    return part == 0 ? first : second + ((part - 1) * stride);
+  }
+};
+
 /// Some query rows of one request, against a range of its cached tokens. A request's rows are numbered
 /// query * heads + head. Every field is the same in all threads of a workgroup.
 struct piece {
@@ -16,16 +27,10 @@ struct piece {
   int part = 0;   // these rows are cut into `parts` token ranges, and this is number `part`
   int parts = 1;  // with 1, the piece's result is final
 
-  // Where the parts lie in the workspace, in partial rows; see partial_row().
-  int first_partial = 0;
-  int second_partial = 0;
-  int partial_stride = 0;
+  partial_places partials;
   int spare = 0;  // in place of padding, which nvcc would carry along in registers of its own
 
-  /// The workspace row that holds the piece's first query row for part `index`.
-  [[nodiscard]] MLA_HOST_DEVICE int partial_row(int index) const {
-    return index == 0 ? first_partial : second_partial + ((index - 1) * partial_stride);
-  }
+  [[nodiscard]] MLA_HOST_DEVICE int partial_row(int index) const { return partials.first_row(index); }
 };
 
 /// A row's place in q, out and lse.
@@ -38,7 +43,8 @@ struct query_row {
 template <class Config>
 MLA_HOST_DEVICE query_row query_row_of(const decode_args<Config>& args, const piece& piece, int row) {
   const int index = piece.first_row + row;
-  if (piece.request.queries == 1) return {piece.request.first_query, index};
+  if (piece.request.queries == 1) [[likely]]
+    return {piece.request.first_query, index};
   const int query = quotient(index, heads_of(args));
   return {piece.request.first_query + query, index - (query * heads_of(args))};
 }

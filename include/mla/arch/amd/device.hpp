@@ -39,6 +39,12 @@ MLA_DEVICE float shuffle_xor(float x, int mask) {
   return detail::bit_cast<float>(read_lane_at((lane_index() ^ mask) * 4, detail::bit_cast<std::uint32_t>(x)));
 }
 
+MLA_DEVICE int from_lane(int x, int lane) {
+  return uniform(static_cast<int>(read_lane_at(lane * 4, static_cast<std::uint32_t>(x))));
+}
+
+MLA_DEVICE int fresh_lane() { return opaque(lane_index()) & (wave_size - 1); }
+MLA_DEVICE bool any(bool x) { return any_lane(x); }
 MLA_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 
 template <half_float T>

@@ -3,7 +3,7 @@
 
 #include <rocprim/block/block_scan.hpp>
 
-#include "mla/core/platform.hpp"
+#include "mla/arch/amd/device.hpp"
 
 namespace mla::detail::arch {
 
@@ -18,6 +18,8 @@ struct workgroup_scan {
     typename scan::storage_type inner;
   };
 #pragma GCC diagnostic pop
+
+  MLA_DEVICE static void sync() { sync_workgroup(); }
 
   /// Joins the values of all earlier threads, and leaves those of all threads in `total`.
   /// A barrier must pass before `shared` is used again.

@@ -44,6 +44,20 @@ MLA_DEVICE const T& reread_parameter(const T& value, std::size_t /*offset*/) {
 }
 
 MLA_DEVICE int uniform(int x) { return __shfl_sync(~0U, x, 0); }
+MLA_DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0U, x, lane); }
+
+/// What is computed from it cannot be hoisted above this call, where it would hold registers through code
+/// that needs them.
+MLA_DEVICE int fresh_lane() {
+  unsigned lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane & 31);
+}
+
+/// In a form that the compiler knows to be uniform and small.
+MLA_DEVICE int wave_index() { return uniform(static_cast<int>(threadIdx.x / 32)) & 31; }
+
+MLA_DEVICE bool any(bool x) { return __any_sync(~0U, static_cast<int>(x)) != 0; }
 MLA_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0U, x, mask); }
 
 MLA_DEVICE float exp2(float x) {

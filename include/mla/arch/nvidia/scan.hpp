@@ -1,24 +1,41 @@
-// The workgroup scan of arch/arch.hpp, from CUB.
+// The workgroup scan of arch/arch.hpp, from CUB's warp scan. Its block scan would need every thread.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
 
-#include "mla/core/platform.hpp"
+#include "mla/arch/nvidia/device.hpp"
 
 namespace mla::detail::arch {
 
 template <class T, int Threads>
 struct workgroup_scan {
-  using scan = cub::BlockScan<T, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
-  using storage = typename scan::TempStorage;
+  using scan = cub::WarpScan<T>;
+  static constexpr int waves = Threads / wave_size;
+  struct storage {
+    typename scan::TempStorage in_wave[waves];
+    T totals[waves];
+  };
+
+  MLA_DEVICE static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
   /// Joins the values of all earlier threads, and leaves those of all threads in `total`.
   /// A barrier must pass before `shared` is used again.
   template <class Op>
   MLA_DEVICE static T exclusive(storage& shared, T value, T identity, Op op, T& total) {
+    const int wave = thread_index() / wave_size;
+    T through;
     T before;
-    scan(shared).ExclusiveScan(value, before, identity, op, total);
-    return before;
+    scan(shared.in_wave[wave]).Scan(value, through, before, identity, op);
+    if (thread_index() % wave_size == wave_size - 1) shared.totals[wave] = through;
+    sync();
+    T earlier = identity;
+    total = identity;
+    MLA_UNROLL
+    for (int i = 0; i < waves; ++i) {
+      if (i == wave) earlier = total;
+      total = op(total, shared.totals[i]);
+    }
+    return op(earlier, before);
   }
 };
 

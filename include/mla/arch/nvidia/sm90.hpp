@@ -30,26 +30,17 @@ MLA_DEVICE const unsigned char* shuffle(const unsigned char* x, int lane) {
       __shfl_sync(~0U, reinterpret_cast<unsigned long long>(x), lane, Lanes));
 }
 
-/// The lane's number, read anew. What is computed from it cannot be hoisted above this call, where it would
-/// hold registers through code that needs them.
-MLA_DEVICE int fresh_lane() {
-  unsigned lane = 0;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return static_cast<int>(lane & 31);
-}
-
-/// The same for the thread's number.
+/// As fresh_lane(), for the thread's number.
 MLA_DEVICE int fresh_thread() {
   unsigned thread = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return static_cast<int>(thread & 1023);
 }
 
-/// The warp's number, in a form that the compiler knows to be uniform and small.
-MLA_DEVICE int wave_index() { return shuffle(static_cast<int>(threadIdx.x / 32), 0) & 31; }
+/// x, which the compiler then holds in one register rather than working it out again from its parts.
+MLA_DEVICE int opaque(int x) { return shuffle(x, fresh_lane()); }
 
 MLA_DEVICE unsigned ballot(bool x) { return __ballot_sync(~0U, static_cast<int>(x)); }
-MLA_DEVICE bool any(bool x) { return __any_sync(~0U, static_cast<int>(x)) != 0; }
 
 /// A barrier of `Threads` threads. Ids go from 1 to 15; 0 is the whole workgroup's.
 template <int Threads>

@@ -11,6 +11,9 @@ namespace mla::detail::hopper {
 
 inline constexpr int wave_tokens = 16;
 
+/// Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
+MLA_DEVICE bool is_read_once(const piece& piece) { return piece.request.rows == piece.rows; }
+
 /// Where one token's row is, in the lane that looked it up.
 struct row_source {
   const unsigned char* latent;
@@ -30,16 +33,16 @@ struct row_source {
   }
 };
 
-/// Into a tile that is to hold wider values than the cache, each block is copied to the first of the two that
-/// it becomes, and is then widened in place.
-template <class Config, class Tile>
+template <class Config>
 class row_gather {
   using ops = operands<Config>;
-  static constexpr int stored_blocks = ops::latent_bytes / arch::block_row_bytes;
+  using tile = cache_tile<Config>;
+  /// Whether packed rows start in the middle of cache lines.
+  static constexpr bool rows_start_anywhere = ops::bytes % arch::block_row_bytes != 0;
 
  public:
-  MLA_DEVICE row_gather(Tile& tile, tile_notes<Config>& notes, int first_token, int lane)
-      : tile_(tile), notes_(notes), first_token_(first_token), lane_(lane) {}
+  MLA_DEVICE row_gather(tile& stage, tile_notes<Config>& notes, int first_token, int lane)
+      : tile_(stage), notes_(notes), first_token_(first_token), lane_(lane) {}
 
   /// The four rows that this lane copies chunks of.
   struct own_rows {
@@ -62,16 +65,23 @@ class row_gather {
   }
 
   /// Rows that are not present become zeros.
-  MLA_DEVICE void start(const own_rows& rows, int section, arch::l2_policy policy) const {
+  MLA_DEVICE void start(const own_rows& rows, arch::l2_policy policy) const {
+    const arch::shared_address stage = arch::address_of(&tile_);
+    const int byte = chunk() * arch::chunk_bytes;
     MLA_UNROLL
     for (int i = 0; i < 4; ++i) {
       const bool present = (rows.present >> (4 * i) & 1) != 0;
-      for_own_blocks(section, [&](int block) {
-        const unsigned char* from =
-            block == stored_blocks ? rows.rope[i] : rows.latent[i] + (block * arch::block_row_bytes);
-        arch::copy_16(arch::address_of(&tile_) + offset_of(i, block, chunk()),
-                      from + (chunk() * arch::chunk_bytes), present, policy);
-      });
+      if constexpr (rows_start_anywhere) {
+        start_by_lines(rows.latent[i], stage + ((first_token_ + row(i)) * arch::block_row_bytes), row(i),
+                       present, policy);
+      } else {
+        MLA_UNROLL
+        for (int block = 0; block < tile::latent_blocks; ++block) {
+          arch::copy_16(stage + offset_in_block(i) + (block * cache_block_bytes),
+                        rows.latent[i] + (block * arch::block_row_bytes) + byte, present, policy);
+        }
+      }
+      if (byte < ops::rope_bytes) arch::copy_16(stage + rope_offset(i), rows.rope[i] + byte, present, policy);
     }
   }
 
@@ -84,7 +94,7 @@ class row_gather {
     int offset = 0;
     if constexpr (ops::scales_values) {
       offset = static_cast<int>(reinterpret_cast<std::uintptr_t>(scales) % 4);
-      if (lane_ % 2 == 0) notes_.scale_offset[token] = static_cast<std::uint8_t>(offset);
+      notes_.scale_offset[token] = static_cast<std::uint8_t>(offset);
     }
     MLA_UNROLL
     for (int pair = 0; pair < tile_notes<Config>::scale_words; pair += 2) {
@@ -96,73 +106,39 @@ class row_gather {
     }
   }
 
-  /// Once the warp's copies of the section have landed, each lane having waited for its own.
-  MLA_DEVICE void widen_in_place(int section) const {
-    widen_rows(section, 0);
-    widen_rows(section, 2);
-  }
-
  private:
-  using words = vec<std::uint32_t, 4>;
-
-  /// The lane's i-th row and the next.
-  MLA_DEVICE void widen_rows(int section, int i) const {
-    words stored[2][2] = {};
+  /// The eight lanes of a row ask for one cache line at a time, not for parts of two. The lanes that are
+  /// before the row's start in its first line take its end.
+  MLA_DEVICE void start_by_lines(const unsigned char* from, arch::shared_address to, int token, bool present,
+                                 arch::l2_policy policy) const {
+    const int first = (chunk() * arch::chunk_bytes) -
+                      static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % arch::block_row_bytes);
+    const arch::shared_address own =
+        to ^ ((first ^ (token * arch::chunk_bytes)) & (arch::block_row_bytes - 1));
+    const int before = first < 0 ? 1 : 0;
     MLA_UNROLL
-    for (int j = 0; j < 2; ++j) {
-      for_own_blocks(section,
-                     [&](int block) { stored[j][block % 2] = at(offset_of(i + j, block, chunk())); });
+    for (int line = 0; line < tile::latent_blocks; ++line) {
+      const int wrapped = line == 0 ? before * tile::latent_blocks : 0;
+      arch::copy_16(own + ((line + wrapped - before) * cache_block_bytes),
+                    from + first + ((line + wrapped) * arch::block_row_bytes), present, policy);
     }
-    arch::sync_wave();
-    // Half of a row's lanes write their second chunk first, so that the eight cover all banks.
-    const bool swapped = chunk() >= arch::block_chunks / 2;
-    const int first = (2 * chunk()) + (swapped ? 1 : 0);
-    MLA_UNROLL
-    for (int j = 0; j < 2; ++j) {
-      for_own_blocks(section, [&](int block) {
-        const words& bytes = stored[j][block % 2];
-        at(offset_of(i + j, block, first)) =
-            widen(swapped ? bytes[2] : bytes[0], swapped ? bytes[3] : bytes[1]);
-        at(offset_of(i + j, block, first ^ 1)) =
-            widen(swapped ? bytes[0] : bytes[2], swapped ? bytes[1] : bytes[3]);
-      });
-    }
-  }
-
-  MLA_DEVICE static words widen(std::uint32_t low, std::uint32_t high) {
-    return {ops::widen_bytes(low, 0, 1), ops::widen_bytes(low, 2, 3), ops::widen_bytes(high, 0, 1),
-            ops::widen_bytes(high, 2, 3)};
   }
 
   [[nodiscard]] MLA_DEVICE int row(int i) const { return (4 * i) + (lane_ / arch::block_chunks); }
   [[nodiscard]] MLA_DEVICE int chunk() const { return lane_ % arch::block_chunks; }
-  [[nodiscard]] MLA_DEVICE words& at(int offset) const {
-    return reinterpret_cast<words&>(tile_.bytes[offset]);
+
+  /// Of this lane's chunk of its i-th row. The swizzle repeats every eight rows, and saying so lets the
+  /// offsets share registers.
+  [[nodiscard]] MLA_DEVICE int offset_in_block(int i) const {
+    return ((first_token_ + (i / 2 * 8)) * arch::block_row_bytes) + arch::swizzled(row(i % 2), chunk());
+  }
+  [[nodiscard]] MLA_DEVICE int rope_offset(int i) const {
+    if constexpr (tile::rope_pitch != arch::block_row_bytes)
+      return tile::rope_offset(first_token_ + row(i), chunk());
+    return offset_in_block(i) + (tile::latent_blocks * cache_block_bytes);
   }
 
-  /// Calls visit(block) for the blocks of a section in which this lane has a chunk. A block is 128 bytes of
-  /// the stored latent part, and `stored_blocks` stands for the rope part.
-  template <class Visit>
-  MLA_DEVICE void for_own_blocks(int section, Visit visit) const {
-    MLA_UNROLL
-    for (int block = 0; block < stored_blocks; ++block) {
-      if (Tile::section_of(block * Tile::growth) == section) visit(block);
-    }
-    if (section == Tile::sections - 1 && chunk() * arch::chunk_bytes < ops::rope_bytes) visit(stored_blocks);
-  }
-
-  /// Where in the tile a chunk of the lane's i-th row lies, counting from the start of what `block` becomes.
-  /// The swizzle repeats every eight rows, and saying so lets the offsets share registers.
-  [[nodiscard]] MLA_DEVICE int offset_of(int i, int block, int index) const {
-    if (block == stored_blocks && Tile::rope_pitch != arch::block_row_bytes)
-      return Tile::rope_offset(first_token_ + row(i), index);
-    const int own = (index / arch::block_chunks * cache_block_bytes) +
-                    (first_token_ * arch::block_row_bytes) +
-                    arch::swizzled(row(i % 2), index % arch::block_chunks);
-    return own + (block * Tile::growth * cache_block_bytes) + (i / 2 * 8 * arch::block_row_bytes);
-  }
-
-  Tile& tile_;
+  tile& tile_;
   tile_notes<Config>& notes_;
   int first_token_;
   int lane_;

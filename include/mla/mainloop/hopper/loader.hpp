@@ -10,6 +10,7 @@
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/hopper/gather.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
+#include "mla/mainloop/hopper/stored_query.hpp"
 #include "mla/mainloop/prefetch.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
@@ -19,17 +20,13 @@ namespace mla::detail::hopper {
 /// Each warp loads 16 tokens of a tile. Its lanes look up those of two tiles at once, one token each.
 template <class Config, class Storage>
 class loader {
-  using tile = typename Storage::tile;
-  static constexpr bool widens = tile::growth > 1;
+  static constexpr int query_rows = stored_query_rows<decltype(Storage::math)>;
   static constexpr int lookup_tokens = 2 * tile_tokens;
   static constexpr int tiles_in_flight = ceil_div(32 * 1024 / tile_tokens, operands<Config>::bytes);
 
  public:
-  /// At a section's `filled`: each thread for its copies or what it widened, and at the first also for its
-  /// notes.
-  MLA_DEVICE static constexpr int arrivals(int section) {
-    return arch::warpgroup_size * (section == 0 ? 2 : 1);
-  }
+  /// At a tile's `filled`: each thread for its copies, and for its notes.
+  static constexpr int arrivals = 2 * arch::warpgroup_size;
 
   MLA_DEVICE explicit loader(Storage& shared) : shared_(shared) {}
 
@@ -58,8 +55,14 @@ class loader {
     lane_ = arch::fresh_lane();
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
-    // Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
-    const arch::l2_policy policy(piece.request.rows == piece.rows);
+    const arch::l2_policy policy(is_read_once(piece));
+    // The first piece has had a head start.
+    const bool started = posts_ == 0;
+    if (started && begin < end) ring_.advance();
+    if constexpr (query_rows > 0) {
+      if (!started) fill_query(args, piece);
+      queries_ ^= 1;
+    }
 
     MLA_NO_UNROLL
     for (int first = begin; first < end; first += lookup_tokens) {
@@ -68,7 +71,8 @@ class loader {
       entry_ = entry_at(args, piece, first + lookup_tokens);
       const row_source source = row_source::of(args, row);
       MLA_NO_UNROLL
-      for (int half = 0; half < 2 && first + (half * tile_tokens) < end; ++half)
+      for (int half = started && first == begin ? 1 : 0; half < 2 && first + (half * tile_tokens) < end;
+           ++half)
         fill_stage(source, half, policy);
     }
   }
@@ -87,7 +91,8 @@ class loader {
   MLA_DEVICE void look_ahead(const decode_args<Config>& args, const piece& next) {
     lane_ = arch::fresh_lane();
     entry_ = entry_at(args, next, next.begin);
-    if (const int row = (4 * lane_) + wave_; row < next.rows) prefetch_query(args, next, row);
+    if (const int row = (4 * lane_) + wave_; query_rows == 0 && row < next.rows)
+      prefetch_query(args, next, row);
   }
 
   template <class Pieces>
@@ -96,7 +101,7 @@ class loader {
     if (!pieces.next(next)) next.rows = 0;
     piece_slot& slot = shared_.pieces[posts_ % piece_slots];
     slot.drained.wait(static_cast<int>(posts_ / piece_slots % 2) ^ 1);
-    if (lane_ == 0) slot.piece = next;
+    slot.piece = next;
     slot.filled.arrive();
   }
 
@@ -106,34 +111,30 @@ class loader {
     return first + own_token() < piece.end ? read_entry(args, piece.request, first + own_token()) : 0;
   }
 
+  MLA_DEVICE void fill_query(const decode_args<Config>& args, const piece& piece) {
+    query_gather<Config, query_rows> gather;
+    gather.aim(args, piece, (wave_ * arch::wave_size) + lane_);
+    shared_.math.query.drained.wait(queries_ ^ 1);
+    gather.start(shared_.math.query);
+    shared_.math.query.filled.arrive_after_copies();
+  }
+
   /// `own` counts in the lanes of this half of the warp.
   MLA_DEVICE void fill_stage(const row_source& own, int half, arch::l2_policy policy) {
     tile_notes<Config>& notes = shared_.notes[ring_.slot];
-    const row_gather<Config, tile> gather(shared_.tiles[ring_.slot], notes, first_token(), lane_);
+    const row_gather<Config> gather(shared_.tiles[ring_.slot], notes, first_token(), lane_);
     const auto rows = gather.share(own, half * wave_tokens);
     notes.drained.wait(ring_.lap ^ 1);
-    if constexpr (tile::sections == 1) arch::wait_for_copies<tiles_in_flight - 1>();
-    MLA_UNROLL
-    for (int section = 0; section < tile::sections; ++section) {
-      gather.start(rows, section, policy);
-      if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens);
-      arch::commit_copies();
-      if constexpr (!widens) notes.filled[section].arrive_after_copies();
-      if (section > 0) continue;
-      if (lane_ / wave_tokens == half)
-        notes.mask[first_token() + (lane_ % wave_tokens)] = token_mask(own.state);
-      notes.filled[0].arrive();
-    }
-    if constexpr (widens) widen_sections<0>(gather, notes);
+    arch::wait_for_copies<tiles_in_flight - 1>();
+    gather.start(rows, policy);
+    if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens);
+    arch::commit_copies();
+    notes.filled.arrive_after_copies();
+    // Both halves of the warp store, because a branch here makes ptxas compile the whole loop as divergent.
+    notes.mask[first_token() + (lane_ % wave_tokens)] = token_mask(static_cast<row_state>(
+        arch::shuffle(static_cast<int>(own.state), (half * wave_tokens) + (lane_ % wave_tokens))));
+    notes.filled.arrive();
     ring_.advance();
-  }
-
-  template <int Section>
-  MLA_DEVICE static void widen_sections(const row_gather<Config, tile>& gather, tile_notes<Config>& notes) {
-    arch::wait_for_copies<tile::sections - 1 - Section>();
-    gather.widen_in_place(Section);
-    notes.filled[Section].arrive();
-    if constexpr (Section + 1 < tile::sections) widen_sections<Section + 1>(gather, notes);
   }
 
   Storage& shared_;
@@ -141,6 +142,7 @@ class loader {
   int wave_ = arch::wave_index() % 4;
   ring_position<Storage::stages> ring_;
   unsigned posts_ = 0;
+  int queries_ = 0;         // their parity
   std::int32_t entry_ = 0;  // of the next lookup
 };
 

@@ -47,9 +47,8 @@ struct mainloop<Config, target::sm_90a, Rows> : hopper::chosen_loop<Config, Rows
   static_assert(Rows == 16 || Rows == 32 || Rows == 64, "An sm_90a tile must have 16, 32 or 64 rows.");
   static_assert(requested.tokens == automatic || requested.tokens == hopper::tile_tokens,
                 "An sm_90a tile must have 64 tokens, the height of a warpgroup's matrix product.");
-  static_assert(requested.waves == automatic ||
-                    requested.waves == hopper::chosen_loop<Config, Rows>::shape.waves,
-                "An sm_90a tile must have 12 waves.");
+  static_assert(requested.waves == automatic,
+                "An sm_90a tile must have automatic waves: their jobs fix the number.");
 };
 
 }  // namespace mla::detail

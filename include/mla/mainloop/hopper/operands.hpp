@@ -28,16 +28,17 @@ struct operands : row_layout<Config> {
   static constexpr bool scales_values = row::scale_count > 0 && sizeof(typename row::scale_type) == 1;
   static constexpr bool scales_sums = row::scale_count > 0 && !scales_values;
 
-  /// The products see an element of type T times 2^cache_exponent<T>, which is near the end of fp32's range.
-  /// So q and the probabilities are scaled up to meet it. fp16 probabilities use the top of their own range.
+  /// The products see an element of type T times 2^cache_exponent<T>. Where that is near the end of fp32's
+  /// range, q and the probabilities are scaled up to meet it. fp16 probabilities use the top of their own
+  /// range.
   template <class T>
-  static constexpr int cache_exponent = scales_values ? 0 : element<T>::widened_exponent;
+  static constexpr int cache_exponent = scales_values ? -24 : element<T>::widened_exponent;
   template <class T>
-  static constexpr int query_exponent = cache_exponent<T> == 0 ? 0 : 64;
+  static constexpr int query_exponent = cache_exponent<T> < -64 ? 64 : 0;
   static constexpr int latent_exponent = cache_exponent<typename row::latent_type>;
   static constexpr int score_exponent = latent_exponent + query_exponent<typename row::latent_type>;
   static constexpr int weight_exponent = std::is_same_v<type, fp16> ? 15
-                                         : latent_exponent == 0     ? 0
+                                         : latent_exponent >= -64   ? 0
                                          : scales_sums              ? 88
                                                                     : 112;
   static constexpr int output_exponent = latent_exponent + weight_exponent;
@@ -58,14 +59,6 @@ struct operands : row_layout<Config> {
     } else {
       return element<T>::widen(word, i);
     }
-  }
-
-  /// Applies two bf16 scales to a widened pair. Two steps, because a scale times 2^-widened_exponent need not
-  /// fit.
-  template <class T>
-  MLA_DEVICE static std::uint32_t rescale(std::uint32_t widened, std::uint32_t scales) {
-    constexpr std::uint32_t undo = ((127 - element<T>::widened_exponent) << 7) * 0x10001U;
-    return arch::multiply_bf16(arch::multiply_bf16(widened, undo), scales);
   }
 
   /// `Count` neighbouring values of q, as they are loaded.

@@ -2,15 +2,16 @@
 // before it do the math. `Math` describes those:
 //
 //   rows, waves             of the tile; the waves include the loader's four
-//   tile, storage           a stage of the ring, and what the math waves keep for themselves
+//   storage                 what the math waves keep for themselves
 //   reserved_bytes          shared memory to leave for the pieces, the scheduler and any other kernel
 //   arrivals                at a tile's `drained`
 //   launch_threads          the launch bound, which sets the registers that the jobs share out
-//   loader_registers
+//   loader_registers        0 if every job keeps the registers of the launch
 //   costs
 //   run(shared, wave, first, body)   in a math wave: takes its registers and calls follow()
 #pragma once
 
+#include "mla/mainloop/hopper/head_start.hpp"
 #include "mla/mainloop/hopper/loader.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/mainloop.hpp"
@@ -20,7 +21,7 @@ namespace mla::detail::hopper {
 template <class Config, class Math>
 inline constexpr int fitting_stages =
     (arch::max_shared_bytes - Math::reserved_bytes - static_cast<int>(sizeof(typename Math::storage))) /
-    static_cast<int>(sizeof(typename Math::tile) + sizeof(tile_notes<Config>));
+    static_cast<int>(sizeof(cache_tile<Config>) + sizeof(tile_notes<Config>));
 
 /// Goes through the pieces behind the loader.
 template <class State, class Storage, class Body>
@@ -52,14 +53,12 @@ struct pipeline {
   static constexpr int workgroups_per_cu = 1;
   static constexpr loop_costs costs = Math::costs;
 
-  using storage = shared_storage<Config, typename Math::tile, typename Math::storage, stages>;
+  using storage = shared_storage<Config, typename Math::storage, stages>;
 
   MLA_DEVICE static void prepare(storage& shared) {
     const int thread = arch::thread_index();
     if (thread < stages) {
-      MLA_UNROLL
-      for (int section = 0; section < Math::tile::sections; ++section)
-        shared.notes[thread].filled[section].init(loader<Config, storage>::arrivals(section));
+      shared.notes[thread].filled.init(loader<Config, storage>::arrivals);
       shared.notes[thread].drained.init(Math::arrivals);
     }
     if (thread < piece_slots) {
@@ -69,11 +68,13 @@ struct pipeline {
     if (thread == 0) shared.math.prepare();
   }
 
+  MLA_DEVICE static auto head_start_in(storage& shared) { return head_start<Config, storage>(shared); }
+
   template <class Pieces, class Body>
   MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
     const int wave = arch::wave_index();
     if (wave >= Math::waves - 4) {
-      arch::shrink_registers<Math::loader_registers>();
+      if constexpr (Math::loader_registers != 0) arch::shrink_registers<Math::loader_registers>();
       loader<Config, storage>(shared).run(pieces, body);
     } else {
       Math::run(shared, wave, pieces.first(), body);

@@ -19,24 +19,28 @@ template <bool Needed, class T>
 using only_if = std::conditional_t<Needed, T, nothing>;
 
 /// The rows of one tile: the latent part as swizzled blocks of [64 tokens, 128 bytes], then the rope part.
-/// They are as the cache stores them or, if `Widened`, 16-bit values.
-template <class Config, bool Widened = false>
+template <class Config>
 struct alignas(1024) cache_tile {
   using ops = operands<Config>;
-  static constexpr int growth = Widened ? 16 / element<typename ops::latent_type>::bits : 1;
-  static constexpr int latent_blocks = growth * ops::latent_bytes / arch::block_row_bytes;
+  static constexpr int latent_blocks = ops::latent_bytes / arch::block_row_bytes;
   /// A 16-bit rope part is a block too. Of a narrower one, several tokens share a row of the block.
-  static constexpr int rope_pitch = Widened || element<typename ops::rope_type>::bits == 16
+  static constexpr int rope_pitch = element<typename ops::rope_type>::bits == 16
                                         ? arch::block_row_bytes
                                         : max(ops::rope_bytes, 2 * arch::chunk_bytes);
 
-  /// A widened tile is filled and scored in sections: each half of the latent part, then the rope part. There
-  /// is room for only two such tiles, so one must not wait for the whole of its load.
-  static constexpr int sections = !Widened ? 1 : Config::rope > 0 ? 3 : 2;
-  MLA_DEVICE static constexpr int section_of(int block) { return Widened ? 2 * block / latent_blocks : 0; }
-
   unsigned char
       bytes[(latent_blocks * cache_block_bytes) + (Config::rope > 0 ? tile_tokens * rope_pitch : 0)];
+
+  MLA_DEVICE static int latent_offset(int token, int chunk) {
+    return (chunk / arch::block_chunks * cache_block_bytes) +
+           arch::swizzled(token, chunk % arch::block_chunks);
+  }
+
+  /// From the address of a latent chunk to that of the i-th after it, where their numbers share no bit.
+  MLA_DEVICE static arch::shared_address next_chunk(arch::shared_address address, int i) {
+    return (address ^ (i % arch::block_chunks * arch::chunk_bytes)) +
+           (i / arch::block_chunks * cache_block_bytes);
+  }
 
   MLA_DEVICE static int rope_offset(int token, int chunk) {
     const int index = (token * (rope_pitch / arch::chunk_bytes)) + chunk;
@@ -55,7 +59,7 @@ struct alignas(16) tile_notes {
   float mask[tile_tokens];  // see token_mask()
   only_if<(ops::scale_count > 0), std::uint32_t[tile_tokens][max(scale_words, 1)]> scale_bytes;
   only_if<ops::scales_values, std::uint8_t[tile_tokens]> scale_offset;  // of the first, in its word
-  arch::mbarrier filled[3];                                             // by section
+  arch::mbarrier filled;
   arch::mbarrier drained;
 
   [[nodiscard]] MLA_DEVICE const typename ops::scale_type* scales(int token) const {
@@ -75,11 +79,10 @@ struct piece_slot {
 inline constexpr int piece_slots = 4;
 
 /// `Math` is what the math warps keep for themselves.
-template <class Config, class Tile, class Math, int Stages>
+template <class Config, class Math, int Stages>
 struct shared_storage {
-  using tile = Tile;
   static constexpr int stages = Stages;
-  Tile tiles[Stages];
+  cache_tile<Config> tiles[Stages];
   Math math;
   tile_notes<Config> notes[Stages];
   piece_slot pieces[piece_slots];

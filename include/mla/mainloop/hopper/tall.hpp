@@ -154,7 +154,7 @@ class tall_math {
   }
 
   MLA_DEVICE void score(fragment& scores) const {
-    notes(ring_).filled[0].wait(ring_.lap);
+    notes(ring_).filled.wait(ring_.lap);
     if constexpr (tall_types<Config>::wide_rope) arch::publish_to_products();
     tile(ring_).score(scores);
   }
@@ -189,7 +189,7 @@ class tall_math {
 
   /// `foreign` is whether the other group scored the tile.
   MLA_DEVICE void accumulate(position at, bool foreign) {
-    if (foreign) notes(at).filled[0].wait(at.lap);
+    if (foreign) notes(at).filled.wait(at.lap);
     tile(at).accumulate(output_, group(), [&] {
       shared_.math.posted.wait(posts_);
       if (foreign && arch::uniform(shared_.math.moved) != 0) softmax_.rescale(peaks(at), output_);
@@ -259,7 +259,6 @@ template <class Config, int Rows>
 struct tall_jobs {
   static constexpr int rows = Rows;
   static constexpr int waves = tall_waves + 4;
-  using tile = cache_tile<Config>;
   using storage = tall_storage<Config, Rows>;
   static constexpr int reserved_bytes = 1024 + (piece_slots * sizeof(piece_slot));
   static constexpr int arrivals = 2 * arch::warpgroup_size;

@@ -1,0 +1,45 @@
+// One warp's matrix product, D[16, 8] += A[16, 16] B[16, 8], on bf16 or fp16 with fp32 sums. All three are in
+// registers. For lane l, with g = l / 4 and t = l % 4:
+//
+//   D   value i is row g + 8 (i / 2), column 2t + i % 2
+//   A   word i is row g + 8 (i % 2), columns 8 (i / 2) + 2t and the next
+//   B   word i is column g, rows 8i + 2t and the next
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "mla/arch/nvidia/sm90.hpp"
+#include "mla/core/numbers.hpp"
+
+namespace mla::detail::arch {
+
+using wave_sums = vec<float, 4>;
+using wave_a = vec<std::uint32_t, 4>;
+using wave_b = vec<std::uint32_t, 2>;
+
+template <half_float T>
+MLA_DEVICE void wave_product(wave_sums& d, const wave_a& a, const wave_b& b) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  }
+}
+
+/// The largest of the warp's values, none of which is NaN. The instruction takes integers, and floats have
+/// the same order once the magnitude bits of the negative ones are flipped.
+MLA_DEVICE float wave_max(float x) {
+  const auto flip = [](int bits) { return bits ^ ((bits >> 31) & max_int); };
+  int largest = 0;
+  asm volatile("redux.sync.max.s32 %0, %1, 0xffffffff;" : "=r"(largest) : "r"(flip(bit_cast<int>(x))));
+  return bit_cast<float>(flip(largest));
+}
+
+}  // namespace mla::detail::arch

@@ -1,0 +1,81 @@
+// The loader's first copies, worked out while the kernel before is still running, so that they start the
+// moment it ends. See block/early_start.hpp.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/mainloop/hopper/gather.hpp"
+#include "mla/mainloop/hopper/stored_query.hpp"
+#include "mla/mainloop/softmax.hpp"
+
+namespace mla::detail::hopper {
+
+/// For the threads of the loader: q, if the math warps want it copied, and the first tile of the first piece.
+template <class Config, class Storage>
+class head_start {
+  using gather = row_gather<Config>;
+  static constexpr int query_rows = stored_query_rows<decltype(Storage::math)>;
+
+ public:
+  MLA_DEVICE explicit head_start(Storage& shared) : shared_(shared) {}
+
+  MLA_DEVICE void aim(const decode_args<Config>& args, const piece& piece) {
+    const int token = piece.begin + first_token_ + (lane() % wave_tokens);
+    has_tile_ = arch::uniform(piece.end - piece.begin) > 0;
+    address_ = token < piece.end ? entry_address(args, piece.request, token) : nullptr;
+    entry_ = read_entry();
+    if constexpr (query_rows > 0) query_.aim(args, piece, arch::thread_index() % arch::warpgroup_size);
+    row_location row = locate_row(args, entry_, token);
+    if (address_ == nullptr) row.state = row_state::masked;
+    source_ = row_source::of(args, row);
+
+    read_once_ = is_read_once(piece);
+  }
+
+  /// Returns whether the table still holds what aim() read.
+  [[nodiscard]] MLA_DEVICE bool start() const {
+    const std::int32_t entry = read_entry();
+    if constexpr (query_rows > 0) query_.start(shared_.math.query);
+    arch::commit_copies();
+    if (has_tile_) {
+      first_stage().start(first_stage().share(source_, 0), arch::l2_policy(read_once_));
+      if constexpr (operands<Config>::scale_count > 0) first_stage().start_scales(source_, 0);
+      shared_.notes[0].mask[first_token_ + (lane() % wave_tokens)] = token_mask(source_.state);
+    }
+    arch::commit_copies();
+    return entry == entry_;
+  }
+
+  /// The guess was right: hands the copies to the math warps.
+  MLA_DEVICE void confirm() const {
+    if (has_tile_) {
+      shared_.notes[0].filled.arrive_after_copies();
+      shared_.notes[0].filled.arrive();
+    }
+    if constexpr (query_rows > 0) {
+      arch::wait_for_copies<1>();
+      shared_.math.query.filled.arrive();
+    }
+  }
+
+  MLA_DEVICE static void cancel() { arch::wait_for_copies<0>(); }
+
+ private:
+  MLA_DEVICE static int lane() { return arch::fresh_lane(); }
+  [[nodiscard]] MLA_DEVICE gather first_stage() const {
+    return {shared_.tiles[0], shared_.notes[0], first_token_, lane()};
+  }
+  [[nodiscard]] MLA_DEVICE std::int32_t read_entry() const { return address_ != nullptr ? *address_ : 0; }
+
+  Storage& shared_;
+  int first_token_ = arch::wave_index() % 4 * wave_tokens;
+  only_if<(query_rows > 0), query_gather<Config, max(query_rows, 16)>> query_{};
+
+  row_source source_{};
+  const std::int32_t* address_ = nullptr;  // of this lane's entry
+  std::int32_t entry_ = 0;
+  bool has_tile_ = false;
+  bool read_once_ = false;
+};
+
+}  // namespace mla::detail::hopper

@@ -1,0 +1,151 @@
+// One warp's part of the narrow loop's second product: an eighth of the output's columns, for all the rows.
+#pragma once
+
+#include <cstdint>
+
+#include "mla/mainloop/hopper/narrow_storage.hpp"
+
+namespace mla::detail::hopper {
+
+/// Of a chunk of the cache, transposed, lane (g, t) loads 16-bit unit g of two tokens. Value i of that unit
+/// goes to the chunk's i-th product, so the lane ends with the sums of units 2t and 2t + 1: neighbouring
+/// columns.
+template <class Config, int Rows>
+class output_columns {
+  using ops = operands<Config>;
+  using type = typename ops::type;
+  using latent_type = typename ops::latent_type;
+  using post = tile_post<Config, Rows>;
+  static constexpr int bands = post::bands;
+  static constexpr int per_unit = 16 / element<latent_type>::bits;
+  /// Values in a unit of what is loaded, which for a widened_tile is one.
+  static constexpr int per_load = ops::scales_values ? 1 : per_unit;
+  static constexpr int columns = Config::latent / narrow_waves;
+  static constexpr int chunk_columns = 8 * per_unit;
+  static constexpr int chunks = columns / chunk_columns;
+  static constexpr int half_steps = half_tokens / step;
+  using half_weights = arch::wave_a[bands][half_steps];
+
+ public:
+  MLA_DEVICE void clear() {
+    place_.lane = arch::fresh_lane();
+    MLA_UNROLL
+    for (int i = 0; i < bands * chunks * per_unit; ++i) sums(i) = {};
+  }
+
+  MLA_DEVICE void rescale(const post& shared) {
+    vec<float, 2> factors[bands];
+    bool raised = false;
+    MLA_UNROLL
+    for (int band = 0; band < bands; ++band) {
+      factors[band] = shared.factors[band][place_.g()];
+      raised |= factors[band][0] != 1.0F || factors[band][1] != 1.0F;
+    }
+    if (!arch::any(raised)) return;
+    MLA_UNROLL
+    for (int i = 0; i < bands * chunks * per_unit * 4; ++i)
+      sums(i / 4)[i % 4] *= factors[i / 4 / (chunks * per_unit)][i / 2 % 2];
+  }
+
+  MLA_DEVICE void accumulate(const post& shared, const cache_tile<Config>& tile, int half) {
+    const int copy = ops::scales_sums ? place_.wave * columns / max(ops::scale_block, 1) : 0;
+    half_weights weights;
+    MLA_UNROLL
+    for (int i = 0; i < bands * half_steps; ++i) {
+      weights[i / half_steps][i % half_steps] = shared.weights[copy][i / half_steps][fragment_index(
+          (half * half_steps) + (i % half_steps), place_.lane)];
+    }
+    const arch::shared_address values =
+        own_values(shared, tile) + (half * half_tokens * arch::block_row_bytes);
+    MLA_UNROLL
+    for (int chunk = 0; chunk < chunks * per_unit / per_load; ++chunk) {
+      const vec<std::uint32_t, 4> words =
+          arch::load_matrices_transposed(cache_tile<Config>::next_chunk(values, chunk));
+      MLA_UNROLL
+      for (int i = 0; i < half_steps * per_load; ++i) {
+        const int k = i / per_load;
+        const arch::wave_b operand{widen(words[2 * k], i % per_load),
+                                   widen(words[(2 * k) + 1], i % per_load)};
+        MLA_UNROLL
+        for (int band = 0; band < bands; ++band)
+          arch::wave_product<type>(sums((band * chunks * per_unit) + (chunk * per_load) + (i % per_load)),
+                                   weights[band][k], operand);
+      }
+    }
+  }
+
+  /// Calls visit(row, lse)(column, values) for the rows below `rows`.
+  template <class Visit>
+  MLA_DEVICE void hand_out(const row_totals<Rows>& shared, int rows, Visit& visit) {
+    place_.lane = arch::fresh_lane();
+    MLA_UNROLL
+    for (int band = 0; band < bands; ++band) {
+      const vec<float, 2> normalisers = shared.normalisers[band][place_.g()];
+      const vec<float, 2> lse = shared.lse[band][place_.g()];
+      // With only two columns of each row, neighbouring lanes swap so that each has four of one.
+      MLA_UNROLL
+      for (int i = 0; i < min(per_unit, 2); ++i) {
+        const bool lower = per_unit == 1 ? place_.t() % 2 != 0 : i != 0;
+        const int row = (band * band_rows) + (lower ? 8 : 0) + place_.g();
+        const auto visit_quad = visit(min(row, rows - 1), lower ? lse[1] : lse[0]);
+        MLA_UNROLL
+        for (int j = 0; j < chunks * ceil_div(per_unit, 2); ++j) {
+          const vec<float, 4> values = scaled(quad(band, j, lower), lower ? normalisers[1] : normalisers[0]);
+          if (row < rows) visit_quad(quad_column(j), values);
+        }
+      }
+    }
+  }
+
+ private:
+  MLA_DEVICE arch::wave_sums& sums(int i) {
+    return sums_[i / (chunks * per_unit)][i / per_unit % chunks][i % per_unit];
+  }
+
+  [[nodiscard]] MLA_DEVICE arch::shared_address own_values(const post& shared,
+                                                           const cache_tile<Config>& tile) const {
+    const int offset =
+        cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load);
+    return (ops::scales_values ? arch::address_of(&shared.widened) : arch::address_of(&tile)) + offset;
+  }
+
+  MLA_DEVICE static std::uint32_t widen(std::uint32_t word, [[maybe_unused]] int i) {
+    if constexpr (per_load == 1) {
+      return word;
+    } else {
+      return ops::template widen<latent_type>(word, i);
+    }
+  }
+
+  /// The lane's j-th four columns of the upper or lower row.
+  [[nodiscard]] MLA_DEVICE vec<float, 4> quad(int band, int j, bool lower) const {
+    vec<float, 4> values;
+    if constexpr (per_unit == 1) {
+      const arch::wave_sums& own = sums_[band][j][0];
+      MLA_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const float received = arch::shuffle_xor(lower ? own[i] : own[i + 2], 1);
+        values[i] = lower ? received : own[i];
+        values[i + 2] = lower ? own[i + 2] : received;
+      }
+    } else {
+      MLA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int value = (j % (per_unit / 2) * 4) + i;  // of the lane's two units
+        values[i] = sums_[band][j / (per_unit / 2)][value % per_unit][(lower ? 2 : 0) + (value / per_unit)];
+      }
+    }
+    return values;
+  }
+
+  [[nodiscard]] MLA_DEVICE int quad_column(int j) const {
+    constexpr int chunk_quads = ceil_div(per_unit, 2);
+    return (place_.wave * columns) + (j / chunk_quads * chunk_columns) + (place_.t() * per_unit / 2 * 4) +
+           (j % chunk_quads * 4);
+  }
+
+  narrow_place place_;
+  arch::wave_sums sums_[bands][chunks][per_unit];
+};
+
+}  // namespace mla::detail::hopper
