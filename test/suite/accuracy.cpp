@@ -1,7 +1,9 @@
 // Hard values and every code of the small types: points 2 and 9 of the contract.
 #include <algorithm>
 #include <cmath>
+#include <string>
 
+#include "mla/reference.hpp"
 #include "suite/suite.hpp"
 
 namespace mla::test {
@@ -15,6 +17,7 @@ number fp8_number(format type) { return type == format::fp8_e4m3fnuz ? number::e
 MLA_SUITE(NormalData, true);
 MLA_SUITE(HardData, !c.fast);
 MLA_SUITE(OneRow, !c.fast && c.heads == dynamic);
+MLA_SUITE(FastPrecision, c.fast);
 MLA_SUITE(Fp8Cache, is_fp8(c.cache) || c.cache == format::ds_v32);
 MLA_SUITE(Fp8Query, is_fp8(c.query));
 MLA_SUITE(Mxfp4Cache, c.cache == format::mxfp4);
@@ -36,6 +39,20 @@ TEST_P(NormalData, ScalesOnEveryFormat) {
 TEST_P(NormalData, NegativeAndZeroScales) {
   EXPECT_TRUE(make({.lengths = {150, 20}, .each_queries = 2, .sm_scale = -0.1F}).decodes_right());
   EXPECT_TRUE(make({.lengths = {150, 20}, .each_queries = 2, .sm_scale = 0}).decodes_right());
+}
+
+TEST_P(FastPrecision, ErrorCurve) {
+  // --gtest_output=xml shows the errors. Above 0.1352, only finite results are promised.
+  for (const float sm_scale :
+       sized<std::vector<float>>({1}, {0.01F, 1}, {0.01F, 1 / 24.0F, 0.1F, 0.1352F, 0.25F, 0.5F, 1})) {
+    problem usual =
+        make({.lengths = std::vector(2, sized(100, 300, 2048)), .sm_scale = sm_scale, .logit_cap = 1e4F});
+    EXPECT_TRUE(usual.decodes_right()) << "sm_scale " << sm_scale;
+    const reference::verdict errors =
+        detail::oracle::judge(config().for_reference(usual.args), reference::data::any, {});
+    RecordProperty("out at " + std::to_string(sm_scale), std::to_string(errors.relative_error));
+    RecordProperty("lse at " + std::to_string(sm_scale), std::to_string(errors.lse_error));
+  }
 }
 
 TEST_P(HardData, OutlierChannels) {

@@ -34,8 +34,10 @@ template <class Config, int Rows>
 struct tall_storage {
   tall_operands<Config, Rows> operands;
   tall_softmax_storage<Rows> softmax;
-  std::uint8_t more_visible[Rows];  // than to the first row
-  int moved;                        // whether the posted tile moved the offsets
+  float output_scale;
+  int seen_by_all;                  // cached tokens
+  std::uint8_t more_visible[Rows];  // than those, to each row
+  offset_state news;                // of the offsets, with the posted tile
   arch::mbarrier posted;            // a tile's weights
   arch::mbarrier both;
 
@@ -60,33 +62,30 @@ class tall_math {
     const float output_scale = scale_or_one(args.cache.scale);
     const logit_scale<Config> unscaled(args, 1.0F);
     const logit_scale<Config> to_logit = unscaled.times(stage_query(args, piece));
-    const int seen_by_all = arch::uniform(visible_tokens(args, piece, 0));
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
-    reset(args, piece, seen_by_all);
+    reset(args, piece, output_scale);
 
-    // In a round one group scores the tile at `first`, and both accumulate the one before.
-    bool own_turn = group() == 0;
-    position before;
+    // A round takes this group's tile at `first`, and the other group's before it.
     MLA_NO_UNROLL
-    for (int first = begin; first - tile_tokens < end; first += tile_tokens, own_turn = !own_turn) {
-      const bool scores_tile = own_turn && first < end;
+    for (int first = begin + (group() * tile_tokens); first - tile_tokens < end; first += 2 * tile_tokens) {
+      const position before = ring_;
+      if (first > begin) ring_.advance();
       fragment scores;
-      if (scores_tile) score(scores);
-      if (first > begin) accumulate(before, own_turn);
-      if (scores_tile) {
-        softmax_.to_exponents(to_logit, scores);
-        mask(scores, first - seen_by_all, min(first + tile_tokens, end) > seen_by_all);
-        if (first > begin) notes(before).drained.wait(before.lap);  // which frees the weights
-        weigh(scores);
-      }
-      before = ring_;
-      if (first < end) ring_.advance();
+      const bool masks_some = first < end && score(scores, first);
+      if (first > begin) accumulate_foreign(before);
+      if (first >= end) break;
+      softmax_.to_exponents(to_logit, scores);
+      if (masks_some) mask(scores, first);
+      if (first > begin) notes(before).drained.wait(before.lap);  // which frees the weights
+      weigh(scores);
+      accumulate(ring_, [] {});
+      ring_.advance();
     }
-    share_totals(output_scale);
+    share_totals();
   }
 
-  /// The output goes through the place of q, half of the rows at a time, so that a warp hands out whole rows.
+  /// The output goes through the place of q, half of the rows at a time, so that a thread hands out one row.
   template <class Visit>
   MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
     const int rows = arch::uniform(piece.rows);
@@ -97,11 +96,9 @@ class tall_math {
       } else {
         stage_output<1>();
       }
-      sync_groups();
-      MLA_NO_UNROLL
-      for (int row = first + wave_; row < min(rows, first + staged_rows); row += tall_waves)
-        hand_out(row, visit);
-      sync_groups();
+      sync_groups(0);
+      hand_out(first, rows, visit);
+      sync_groups(1);
     }
   }
 
@@ -121,25 +118,30 @@ class tall_math {
     return reinterpret_cast<row_values<Rows>&>(notes(at).mask);
   }
 
-  /// On an mbarrier, because compute-sanitizer's racecheck loses track of a named barrier here.
-  MLA_DEVICE void sync_groups() {
+  /// On an mbarrier, because compute-sanitizer's racecheck loses track of a named barrier here. The calls
+  /// come in pairs, with the parities 0 and 1.
+  MLA_DEVICE void sync_groups(int parity) const {
     shared_.math.both.arrive();
-    shared_.math.both.wait(syncs_);
-    syncs_ ^= 1;
+    shared_.math.both.wait(parity);
   }
 
   /// Returns what the scores must be multiplied by.
   MLA_DEVICE float stage_query(const decode_args<Config>& args, const piece& piece) {
     tall_query<Config, Rows> query(args, piece);
     scratch().query_exponents[wave_] = query.largest_exponent();
-    sync_groups();
+    sync_groups(0);
     return query.store(shared_.math.operands.query,
                        arch::wave_max(scratch().query_exponents[place_.lane % tall_waves]));
   }
 
-  MLA_DEVICE void reset(const decode_args<Config>& args, const piece& piece, int seen_by_all) {
+  MLA_DEVICE void reset(const decode_args<Config>& args, const piece& piece, float output_scale) {
     if (const int row = arch::thread_index(); has_row()) {
-      softmax_.reset_row(row);
+      const int seen_by_all = visible_tokens(args, piece, 0);
+      if (wave_ == 0) {
+        shared_.math.seen_by_all = seen_by_all;
+        shared_.math.output_scale = output_scale;
+      }
+      softmax_.reset_row(piece, row);
       shared_.math.more_visible[row] =
           static_cast<std::uint8_t>(visible_tokens(args, piece, row) - seen_by_all);
     }
@@ -150,24 +152,28 @@ class tall_math {
       for (float& sum : sums) sum = 0.0F;
     }
     arch::publish_to_products();
-    sync_groups();
+    sync_groups(1);
   }
 
-  MLA_DEVICE void score(fragment& scores) const {
+  /// Returns whether any of the warp's scores needs a mask.
+  MLA_DEVICE bool score(fragment& scores, int first) const {
     notes(ring_).filled.wait(ring_.lap);
+    const int token = (16 * place_.wave) + (place_.lane % 16);
+    const bool all_see = first + token < shared_.math.seen_by_all;
+    const bool has_mask = arch::any(notes(ring_).mask[token] != 0.0F || !all_see);
     if constexpr (tall_types<Config>::wide_rope) arch::publish_to_products();
     tile(ring_).score(scores);
+    return has_mask;
   }
 
-  /// `first` is the tile's first token, counted from the first that some row does not see.
-  MLA_DEVICE void mask(fragment& exponents, int first, bool has_future) const {
+  MLA_DEVICE void mask(fragment& exponents, int first) const {
+    const int beyond = first - shared_.math.seen_by_all;
     const vec<float, 2> masks{notes(ring_).mask[place_.token(0)], notes(ring_).mask[place_.token(1)]};
-    if (!arch::any(has_future || masks[0] != 0.0F || masks[1] != 0.0F)) return;
     MLA_UNROLL
     for (int i = 0; i < Rows / 2; ++i) {
       const int lower = tall_place::is_lower(i);
       const bool seen =
-          first + place_.token(lower) < shared_.math.more_visible[place_.row(tall_place::row_of(i))];
+          beyond + place_.token(lower) < shared_.math.more_visible[place_.row(tall_place::row_of(i))];
       // Added, so that the NaN of a corrupt entry stays.
       exponents[i] += seen ? masks[lower] : masks[lower] - infinity;
     }
@@ -182,29 +188,39 @@ class tall_math {
     }
     softmax_.add(exponents);
     tile(ring_).store_weights(exponents);
-    if (wave_ % 4 == 0) shared_.math.moved = moves ? 1 : 0;
+    if (wave_ % 4 == 0) shared_.math.news = moves ? softmax_.state() : offset_state::unchanged;
     arch::publish_to_products();
     shared_.math.posted.arrive();
   }
 
-  /// `foreign` is whether the other group scored the tile.
-  MLA_DEVICE void accumulate(position at, bool foreign) {
-    if (foreign) notes(at).filled.wait(at.lap);
+  template <class Posted>
+  MLA_DEVICE void accumulate(position at, Posted posted) {
     tile(at).accumulate(output_, group(), [&] {
-      shared_.math.posted.wait(posts_);
-      if (foreign && arch::uniform(shared_.math.moved) != 0) softmax_.rescale(peaks(at), output_);
+      shared_.math.posted.wait((at.slot + (at.lap * Storage::stages)) & 1);
+      posted();
     });
-    posts_ ^= 1;
     notes(at).drained.arrive();
   }
 
-  MLA_DEVICE void share_totals(float output_scale) {
-    sync_groups();
+  /// A tile that the other group scored.
+  MLA_DEVICE void accumulate_foreign(position at) {
+    notes(at).filled.wait(at.lap);
+    accumulate(at, [&] {
+      const auto news = static_cast<offset_state>(arch::uniform(static_cast<int>(shared_.math.news)));
+      if (news == offset_state::unchanged) return;
+      softmax_.follow(news);
+      softmax_.rescale(peaks(at), output_);
+    });
+  }
+
+  MLA_DEVICE void share_totals() {
+    sync_groups(0);
     softmax_.share_sums(scratch().by_wave);
-    sync_groups();
+    sync_groups(1);
     if (const int row = arch::thread_index(); has_row()) {
       const softmax_row total = softmax_.total(scratch().by_wave, row);
-      scratch().normaliser[row] = total.normaliser() * power_of_two(-softmax::output_exponent) * output_scale;
+      scratch().normaliser[row] =
+          total.normaliser() * power_of_two(-softmax::output_exponent) * shared_.math.output_scale;
       scratch().lse[row] = total.lse();
     }
   }
@@ -231,26 +247,31 @@ class tall_math {
   }
 
   template <class Visit>
-  MLA_DEVICE void hand_out(int row, Visit& visit) const {
-    constexpr int own_quads = Config::latent / 4 / arch::wave_size;
-    const auto column = [&](int i) { return 4 * ((i * arch::wave_size) + place_.lane); };
-    vec<float, 4> quads[own_quads];
-    MLA_UNROLL
-    for (int i = 0; i < own_quads; ++i)
-      quads[i] = reinterpret_cast<vec<float, 4>&>(staged(row % staged_rows, column(i)));
-    const float factor = scratch().normaliser[row];
-    const auto visit_quad = visit(row, scratch().lse[row]);
-    MLA_UNROLL
-    for (int i = 0; i < own_quads; ++i) visit_quad(column(i), scaled(quads[i], factor));
+  MLA_DEVICE void hand_out(int first, int rows, Visit& visit) const {
+    constexpr int row_lanes = tall_waves * arch::wave_size / staged_rows;
+    constexpr int batch = 4;  // quads
+    const int staged_row = arch::thread_index() / row_lanes;
+    if (const int row = first + staged_row; row < rows) {
+      const float factor = scratch().normaliser[row];
+      const auto visit_quad = visit(row, scratch().lse[row]);
+      MLA_UNROLL
+      for (int start = 0; start < Config::latent / 4; start += batch * row_lanes) {
+        const auto column = [&](int i) { return 4 * (start + (i * row_lanes) + (place_.lane % row_lanes)); };
+        vec<float, 4> quads[batch];
+        MLA_UNROLL
+        for (int i = 0; i < batch; ++i)
+          quads[i] = reinterpret_cast<vec<float, 4>&>(staged(staged_row, column(i)));
+        MLA_UNROLL
+        for (int i = 0; i < batch; ++i) visit_quad(column(i), scaled(quads[i], factor));
+      }
+    }
     arch::sync_wave();
   }
 
   Storage& shared_;
   int wave_ = arch::wave_index();
   tall_place place_;
-  position ring_;  // of the next tile to be scored
-  int posts_ = 0;  // the parities of the two barriers
-  int syncs_ = 0;
+  position ring_;  // of the next tile to be accumulated
   softmax softmax_;
   fragment output_[products::output_tiles];
 };
@@ -263,13 +284,13 @@ struct tall_jobs {
   static constexpr int reserved_bytes = 1024 + (piece_slots * sizeof(piece_slot));
   static constexpr int arrivals = 2 * arch::warpgroup_size;
   static constexpr int launch_threads = 384;
-  static constexpr int loader_registers = 72;
+  static constexpr int loader_registers = 56;
   static constexpr loop_costs costs{
       .granule_log2 = 4, .piece = 160, .cut = 4 * rows, .least_share = 2 * rows};
 
   template <class Storage, class Body>
   MLA_DEVICE static void run(Storage& shared, int /*wave*/, const piece* first, Body& body) {
-    arch::grow_registers<216>();
+    arch::grow_registers<224>();
     follow<tall_math<Config, Storage, Rows>>(shared, first, body);
   }
 };

@@ -135,19 +135,19 @@ class tall_products {
   }
 
  private:
-  /// Starts two products from each of `Spans` spans. While some run, the next batch is widened and the one
+  /// Starts two products from each of `Spans` spans. While one batch runs, the next is widened and the one
   /// after that is loaded. between(i) comes just before product i if that is the first of its batch.
   template <int Spans, class Load, class Operand, class Between, class Start>
   MLA_DEVICE static void start_from_spans(Load load, Operand operand, Between between, Start start) {
-    constexpr int batch = Rows < 64 ? 4 : types::scaled ? 2 : 1;
-    constexpr int running = batch == 1 ? 2 : 1;  // batches
+    // As many as the registers hold. With block scales, a batch must not cross the end of a block.
+    constexpr int batch = Rows < 64 ? 4 : types::scaled ? 2 : 3;
     constexpr int count = 2 * Spans;
     words loaded[Spans];
     MLA_UNROLL
     for (int first = 0; first < count; first += batch) {
       MLA_UNROLL
       for (int span = 0; span < Spans; ++span) {
-        if (max((2 * span) - (batch * running), 0) / batch == first / batch) loaded[span] = load(span);
+        if (max((2 * span) - batch, 0) / batch == first / batch) loaded[span] = load(span);
       }
       words widened[batch];
       MLA_UNROLL
@@ -160,7 +160,7 @@ class tall_products {
       MLA_UNROLL
       for (int i = first; i < min(first + batch, count); ++i) start(widened[i - first], i);
       arch::commit_products();
-      if (first + batch < count) arch::wait_for_products<running>();
+      if (first + batch < count) arch::wait_for_products<1>();
     }
   }
 

@@ -8,6 +8,7 @@
 #include "mla/arch/nvidia/vote.hpp"
 #include "mla/mainloop/hopper/tall_layout.hpp"
 #include "mla/mainloop/softmax.hpp"
+#include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
@@ -15,8 +16,12 @@ template <int Rows>
 struct tall_softmax_storage {
   row_values<Rows> offset;  // a weight is 2^(logit + offset)
   bool has_offset[Rows];    // which takes a token; until then it is 0
-  int lacks_offsets;        // whether any row does
+  bool may_settle;
 };
+
+/// Until the offsets are settled, every tile moves them.
+// NOLINTNEXTLINE(performance-enum-size): a byte would not stay in a uniform register
+enum class offset_state { unchanged, unsettled, settled };
 
 /// Where each warp leaves its maxima or sums.
 template <int Rows>
@@ -36,15 +41,22 @@ class tall_softmax {
  public:
   MLA_DEVICE tall_softmax(tall_softmax_storage<Rows>& shared, int wave) : shared_(shared), wave_(wave) {}
 
+  /// After a move, the other warpgroup must follow() this one's state().
+  [[nodiscard]] MLA_DEVICE offset_state state() const { return state_; }
+  MLA_DEVICE void follow(offset_state state) { state_ = state; }
+
   MLA_DEVICE void reset() {
+    state_ = offset_state::unsettled;
     MLA_UNROLL
     for (float& sum : sums_) sum = 0.0F;
   }
 
-  MLA_DEVICE void reset_row(int row) const {
+  MLA_DEVICE void reset_row(const piece& piece, int row) const {
     shared_.offset[row] = 0.0F;
     shared_.has_offset[row] = false;
-    if (wave_ == 0) shared_.lacks_offsets = 1;
+    // Once the offsets are settled, a row's largest weight is rounded like any other. That keeps within a
+    // request's error bound only on the average of several rows.
+    if (wave_ == 0) shared_.may_settle = piece.request.rows >= 8;
   }
 
   /// Turns dot products into the exponents of their weights.
@@ -57,7 +69,7 @@ class tall_softmax {
   /// A barrier of the warpgroup.
   [[nodiscard]] MLA_DEVICE bool must_move(const fragment& exponents) const {
     // Positive floats compare as their bits do.
-    int largest[2] = {shared_.lacks_offsets != 0 ? max_int : 0, 0};
+    int largest[2] = {state_ == offset_state::unsettled ? max_int : 0, 0};
     MLA_UNROLL
     for (int i = 0; i < Rows / 4; ++i) {
       largest[i % 2] = arch::max_of_three(largest[i % 2], bit_cast<int>(exponents[2 * i]),
@@ -68,7 +80,7 @@ class tall_softmax {
 
   /// Finds each row's peak, the exponent that is to become the usual one, and moves its offset and
   /// `exponents` to match. Both warpgroups must then rescale().
-  MLA_DEVICE void move(fragment& exponents, values_by_wave<Rows>& by_wave, row_values<Rows>& peaks) const {
+  MLA_DEVICE void move(fragment& exponents, values_by_wave<Rows>& by_wave, row_values<Rows>& peaks) {
     const auto larger = [](float a, float b) { return arch::fmax(a, b); };
     float largest[own_rows];
     MLA_UNROLL
@@ -80,15 +92,16 @@ class tall_softmax {
     bool lacks_offset = false;
     if (const int row = arch::thread_index() % arch::warpgroup_size; wave_ % 4 < Rows / arch::wave_size) {
       const float top = join_waves<4>(by_wave, row, larger);
-      const bool is_first = !shared_.has_offset[row] && top > -infinity;
+      const bool had_offset = shared_.has_offset[row];
+      const bool is_first = !had_offset && top > -infinity;
       const float peak = is_first ? top : larger(top, usual);
       peaks[row] = peak;
       shared_.offset[row] += usual - peak;
-      lacks_offset = !shared_.has_offset[row] && !is_first;
+      lacks_offset = !had_offset && !is_first;
       shared_.has_offset[row] = !lacks_offset;
     }
-    const bool lacks_offsets = any_in_group(lacks_offset);
-    if (wave_ % 4 == 0) shared_.lacks_offsets = lacks_offsets ? 1 : 0;
+    const bool may_settle = shared_.may_settle;
+    state_ = !any_in_group(lacks_offset) && may_settle ? offset_state::settled : offset_state::unsettled;
     MLA_UNROLL
     for (int i = 0; i < Rows / 2; ++i)
       exponents[i] = (exponents[i] - peaks.own(place_, tall_place::row_of(i))) + usual;
@@ -171,6 +184,7 @@ class tall_softmax {
   tall_softmax_storage<Rows>& shared_;
   int wave_;
   tall_place place_;
+  offset_state state_ = offset_state::unsettled;
   float sums_[own_rows];  // of this thread's weights
 };
 
