@@ -16,7 +16,7 @@ BANDWIDTH_SHARE = 0.85  # of the peak, that a gather of whole rows reaches
 # Round trips that nothing hides.
 SCHEDULE_TRIPS = 1  # the lengths
 PIECE_TRIPS = 3  # the request's offsets, its page ids, its first rows
-MERGE_TRIPS = 2  # the request's offsets, its partials
+MERGE_TRIPS = 2  # the piece's slot in its list, its partials
 
 
 def call_seconds(figures: Figures, probe: Path, batch: int, length: int) -> float:
@@ -45,5 +45,5 @@ def call_seconds(figures: Figures, probe: Path, batch: int, length: int) -> floa
     start = LAUNCH_SECONDS + SCHEDULE_TRIPS * ROUND_TRIP_SECONDS
     at_bandwidth = PIECE_TRIPS * ROUND_TRIP_SECONDS + (moved_bytes + partial_bytes) / bandwidth
     decode = start + max(*decoding.values(), at_bandwidth)
-    reduce = start + max(merging.values(), default=0) + partial_bytes / bandwidth
+    reduce = LAUNCH_SECONDS + max(merging.values(), default=0) + partial_bytes / bandwidth
     return decode + reduce
