@@ -102,6 +102,11 @@ struct mbarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
   }
 
+  /// As `count` arrivals.
+  MLA_DEVICE void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(count) : "memory");
+  }
+
   /// Arrives when the copies that this thread has started have landed.
   MLA_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");

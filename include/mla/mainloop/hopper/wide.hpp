@@ -246,6 +246,7 @@ class wide_math {
     MLA_UNROLL
     for (int k = 0; k < tile_steps; ++k) arch::store_matrices(place_.operand(shared_.weights, k), weights[k]);
     for (softmax_row& row : softmax_) row.sum = across_row(row.sum, [](float a, float b) { return a + b; });
+    arch::sync_wave();  // every lane has read the post before
     posted_softmax() = {softmax_[0].max, softmax_[1].max, softmax_[0].sum, softmax_[1].sum};
     arch::publish_to_products();
     shared_.posted[wave_].arrive();

@@ -52,10 +52,9 @@ class wide_query {
       shared.wait_until_filled(tile, tile_section::rope);
       hold<tile_section::rope>(shared.blocks_of(tile, tile_section::rope), place);
     }
+    shared.release_all(tile);
     arch::publish_to_products();
     arch::sync_threads<2 * arch::warpgroup_size>(1);
-    shared.release(tile, section_of(own_half));
-    if (Config::rope > 0 && own_half == 0) shared.release(tile, tile_section::rope);
   }
 
   /// Starts adding a section's product to `scores`; the first section starts them afresh. `rest` is the

@@ -58,7 +58,7 @@ struct wide_storage {
     if (thread < 3 * note_slots) {
       // At the first section, the loader's threads that write the states arrive twice.
       notes[thread / 3].filled[thread % 3].init(arch::warpgroup_size + (thread % 3 == 0 ? tile_tokens : 0));
-      notes[thread / 3].drained[thread % 3].init(arch::warpgroup_size);
+      notes[thread / 3].drained[thread % 3].init(2 * arch::warpgroup_size);
     }
     if (thread < 4) posted[thread].init(arch::wave_size);
   }
@@ -83,8 +83,13 @@ struct wide_storage {
     arch::publish_to_products();
   }
 
-  /// By the warpgroup that reads the section last.
-  MLA_DEVICE void release(unsigned tile, tile_section section) { drained(tile, section).arrive(); }
+  /// By the warpgroup that reads the section last, for both.
+  MLA_DEVICE void release(unsigned tile, tile_section section) { drained(tile, section).arrive(2); }
+
+  /// By each warpgroup, for itself.
+  MLA_DEVICE void release_all(unsigned tile) {
+    for (arch::mbarrier& barrier : notes[tile % note_slots].drained) barrier.arrive();
+  }
 
   /// Waits for the release of what had this section's slot before.
   MLA_DEVICE void wait_for_room(unsigned tile, tile_section section) {
