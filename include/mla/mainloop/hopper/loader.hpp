@@ -45,7 +45,7 @@ class loader {
         if (!reader.advance()) break;
         look_ahead(pieces.args, *reader.current());
       }
-      if (wave_ == 0) post(pieces);
+      if (wave_ == 0) post_piece(shared_.pieces, posts_, pieces);
       ++posts_;
     }
     arch::wait_for_copies<0>();
@@ -93,16 +93,6 @@ class loader {
     entry_ = entry_at(args, next, next.begin);
     if (const int row = (4 * lane_) + wave_; query_rows == 0 && row < next.rows)
       prefetch_query(args, next, row);
-  }
-
-  template <class Pieces>
-  MLA_DEVICE void post(Pieces& pieces) {
-    piece next;
-    if (!pieces.next(next)) next.rows = 0;
-    piece_slot& slot = shared_.pieces[posts_ % piece_slots];
-    slot.drained.wait(static_cast<int>(posts_ / piece_slots % 2) ^ 1);
-    slot.piece = next;
-    slot.filled.arrive();
   }
 
   /// This lane's entry of the lookup that starts at token `first`.

@@ -34,8 +34,23 @@ MLA_DEVICE void follow(Storage& shared, const piece* first, Body& body) {
   while (reader.advance());
 }
 
+/// The part of a main loop that each job does in its own way.
+template <class Config>
+struct by_job {
+  template <class State>
+  MLA_DEVICE static void attend(State& state, const decode_args<Config>& args, const piece& piece) {
+    state.attend(args, piece);
+  }
+
+  template <class State, class Visit>
+  MLA_DEVICE static void for_each_output(State& state, const decode_args<Config>& /*args*/,
+                                         const piece& piece, Visit visit) {
+    state.for_each_output(piece, visit);
+  }
+};
+
 template <class Config, class Math>
-struct pipeline {
+struct pipeline : by_job<Config> {
  private:
   static constexpr tile requested = Config::sm_90a_tile;
   static constexpr int stages =
@@ -61,10 +76,7 @@ struct pipeline {
       shared.notes[thread].filled.init(loader<Config, storage>::arrivals);
       shared.notes[thread].drained.init(Math::arrivals);
     }
-    if (thread < piece_slots) {
-      shared.pieces[thread].filled.init(arch::wave_size);
-      shared.pieces[thread].drained.init(threads);
-    }
+    prepare_pieces(shared.pieces, threads);
     if (thread == 0) shared.math.prepare();
   }
 
@@ -79,17 +91,6 @@ struct pipeline {
     } else {
       Math::run(shared, wave, pieces.first(), body);
     }
-  }
-
-  template <class State>
-  MLA_DEVICE static void attend(State& state, const decode_args<Config>& args, const piece& piece) {
-    state.attend(args, piece);
-  }
-
-  template <class State, class Visit>
-  MLA_DEVICE static void for_each_output(State& state, const decode_args<Config>& /*args*/,
-                                         const piece& piece, Visit visit) {
-    state.for_each_output(piece, visit);
   }
 };
 

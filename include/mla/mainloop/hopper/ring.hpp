@@ -78,6 +78,25 @@ struct piece_slot {
 };
 inline constexpr int piece_slots = 4;
 
+/// One warp posts the pieces, and all the workgroup's threads read them.
+MLA_DEVICE void prepare_pieces(piece_slot* slots, int threads) {
+  if (const int thread = arch::thread_index(); thread < piece_slots) {
+    slots[thread].filled.init(arch::wave_size);
+    slots[thread].drained.init(threads);
+  }
+}
+
+/// Posts the next of `pieces`, or the end, after `posts` others.
+template <class Pieces>
+MLA_DEVICE void post_piece(piece_slot* slots, unsigned posts, Pieces& pieces) {
+  piece next;
+  if (!pieces.next(next)) next.rows = 0;
+  piece_slot& slot = slots[posts % piece_slots];
+  slot.drained.wait(static_cast<int>(posts / piece_slots % 2) ^ 1);
+  slot.piece = next;
+  slot.filled.arrive();
+}
+
 /// `Math` is what the math warps keep for themselves.
 template <class Config, class Math, int Stages>
 struct shared_storage {

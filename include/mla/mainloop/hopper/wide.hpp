@@ -134,14 +134,8 @@ class wide_math {
   /// The loader has no registers to work out the pieces. The warpgroup that does not lead a piece's first
   /// tile has the time.
   MLA_DEVICE void post_next_piece() {
-    const unsigned index = posted_pieces_++;
-    if (half_ == 0 || wave_ != 0) return;
-    piece next;
-    if (!pieces_.next(next)) next.rows = 0;
-    piece_slot& slot = shared_.pieces[index % piece_slots];
-    slot.drained.wait(static_cast<int>(index / piece_slots % 2) ^ 1);
-    slot.piece = next;
-    slot.filled.arrive();
+    if (half_ == 1 && wave_ == 0) post_piece(shared_.pieces, posted_pieces_, pieces_);
+    ++posted_pieces_;
   }
 
   [[nodiscard]] MLA_DEVICE bool has_next_piece() const {
@@ -322,7 +316,7 @@ class wide_math {
 };
 
 template <class Config>
-struct wide_loop {
+struct wide_loop : by_job<Config> {
  private:
   static constexpr tile requested = Config::sm_90a_tile;
   static constexpr int most_stages = Config::latent == 512 ? 2 : 3;
@@ -340,10 +334,7 @@ struct wide_loop {
   using storage = wide_storage<Config, clamp(stages, 2, most_stages)>;
 
   MLA_DEVICE static void prepare(storage& shared) {
-    if (const int thread = arch::thread_index(); thread < piece_slots) {
-      shared.pieces[thread].filled.init(arch::wave_size);
-      shared.pieces[thread].drained.init(threads);
-    }
+    prepare_pieces(shared.pieces, threads);
     shared.prepare();
   }
 
@@ -357,17 +348,6 @@ struct wide_loop {
       arch::grow_registers<240>();  // the products' operands take 208, and cannot use the first 24
       wide_math<Config, storage, Pieces>(shared, pieces).run(body);
     }
-  }
-
-  template <class State>
-  MLA_DEVICE static void attend(State& state, const decode_args<Config>& args, const piece& piece) {
-    state.attend(args, piece);
-  }
-
-  template <class State, class Visit>
-  MLA_DEVICE static void for_each_output(State& state, const decode_args<Config>& /*args*/,
-                                         const piece& piece, Visit visit) {
-    state.for_each_output(piece, visit);
   }
 };
 
