@@ -18,6 +18,9 @@ class wide_loader {
   static constexpr int own_rows = 4;
   static constexpr int row_distance = tile_tokens / own_rows;
   static constexpr int lookup_tokens = 2 * tile_tokens;
+  /// Rows that leave L2 first spare the partials a trip to memory, a few microseconds, but were measured to
+  /// stream 2% slower. This is the length at which the two balance.
+  static constexpr int long_piece = 3072;
 
  public:
   MLA_DEVICE explicit wide_loader(Storage& shared) : shared_(shared) {}
@@ -28,11 +31,9 @@ class wide_loader {
     };
     std::int32_t entry = entry_at(piece.begin + own_token());
 
-    // What other workgroups read too must stay in L2 until they have: the q of a request that was cut, and
-    // the tokens of one that has more rows.
     load_tile<sizeof(typename Config::query)>(own_query_row(args, piece), 0,
                                               arch::l2_policy(piece.parts == 1));
-    const arch::l2_policy policy(piece.request.rows == piece.rows);
+    const arch::l2_policy policy(is_read_once(piece) && piece.end - piece.begin < long_piece);
 
     row_location row{};
     MLA_NO_UNROLL
