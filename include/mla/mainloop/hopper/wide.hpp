@@ -343,6 +343,7 @@ struct wide_loop : by_job<Config> {
     if (arch::wave_index() >= 8) {
       arch::shrink_registers<24>();
       follow<wide_loader<Config, storage>>(shared, pieces.first(), body);
+      arch::commit_copies();  // the wait covers only closed batches
       arch::wait_for_copies<0>();
     } else {
       arch::grow_registers<240>();  // the products' operands take 208, and cannot use the first 24
