@@ -190,7 +190,7 @@ MLA_DEVICE void merge_list(const decode_args<Config>& args, const schedule_plan&
   const int workgroups = plan.teams * plan.team_size;
   const merge_team team{quotient(arch::workgroup_index(), workgroups),
                         quotient(arch::workgroup_count(), workgroups)};
-  if (plan.lists == 0) return;
+  if (plan.lists == 0) return arch::wait_for_previous_kernel();
   const workspace<Config> space(args, plan);
   list_end place{.slot = arch::workgroup_index() - (team.member * workgroups)};
   MLA_NO_UNROLL

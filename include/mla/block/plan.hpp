@@ -28,8 +28,11 @@ struct schedule_plan {
   int aligned_parts = 0;     // teams per request in the aligned layout; 0 if that layout is not possible
   int aligned_requests = 0;  // requests per team in the aligned layout
 
-  int lists = 0;  // these two size the workspace; see block/workspace.hpp
+  // The workspace; see block/workspace.hpp.
+  int lists = 0;
   std::int64_t partial_rows = 0;
+  std::size_t slots_offset = 0;
+  std::size_t lse_offset = 0;
 };
 
 /// `most_parts` is what the merge can join.

@@ -27,7 +27,7 @@ struct list_end {
   int number = 0;
 };
 
-/// The slots of the lists, [partial rows, latent] normalised outputs, then [partial rows] LSE in base 2.
+/// [partial rows, latent] normalised outputs, the slots of the lists, then [partial rows] LSE in base 2.
 ///
 /// A workgroup's list starts at the slot with its own index. Each piece is followed by the slot that belongs
 /// to its first partial row, so any number of pieces fit without counting them first.
@@ -37,14 +37,17 @@ class workspace {
   static constexpr int row_quads = Config::latent / 4;
 
   MLA_HOST_DEVICE workspace(const decode_args<Config>& args, const schedule_plan& plan)
-      : slots_(static_cast<cut_piece*>(args.workspace)),
-        values_(reinterpret_cast<vec<float, 4>*>(slots_ + plan.lists + plan.partial_rows)),
-        lse_(reinterpret_cast<float*>(values_ + (plan.partial_rows * row_quads))),
+      : values_(static_cast<vec<float, 4>*>(args.workspace)),
+        slots_(reinterpret_cast<cut_piece*>(static_cast<char*>(args.workspace) + plan.slots_offset)),
+        lse_(reinterpret_cast<float*>(static_cast<char*>(args.workspace) + plan.lse_offset)),
         lists_(plan.lists) {}
 
-  static constexpr std::size_t bytes(const schedule_plan& plan) {
-    constexpr std::size_t row_bytes = sizeof(cut_piece) + ((Config::latent + 1) * sizeof(float));
-    return (plan.lists * sizeof(cut_piece)) + (static_cast<std::size_t>(plan.partial_rows) * row_bytes);
+  /// Fills in the plan's offsets, and returns the size.
+  static constexpr std::size_t lay_out(schedule_plan& plan) {
+    const auto rows = static_cast<std::size_t>(plan.partial_rows);
+    plan.slots_offset = rows * Config::latent * sizeof(float);
+    plan.lse_offset = plan.slots_offset + ((plan.lists + rows) * sizeof(cut_piece));
+    return plan.lse_offset + (rows * sizeof(float));
   }
 
   /// A quad is four columns of a row. Quads are counted from the start of the buffer, which 32 bits allow.
@@ -57,8 +60,8 @@ class workspace {
   }
 
  private:
-  cut_piece* slots_;
   vec<float, 4>* values_;
+  cut_piece* slots_;
   float* lse_;
   int lists_;
 };

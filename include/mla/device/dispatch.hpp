@@ -56,14 +56,15 @@ status with_tile_rows(const decode_args<Config>& args, Call call) {
 template <target Target, int Rows, class Config>
 decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
   using loop = select_mainloop<Config, Target, Rows>;
-  const schedule_plan schedule = plan_schedule(args, loop::shape.rows, loop::costs,
+  schedule_plan schedule = plan_schedule(args, loop::shape.rows, loop::costs,
                                                compute_units * loop::workgroups_per_cu, most_merged_parts);
+  const std::size_t workspace_bytes = workspace<Config>::lay_out(schedule);
   const int workgroups = schedule.teams * schedule.team_size;
   return {
       .workgroups = workgroups,
       .threads = loop::threads,
       .shared_bytes = sizeof(decode_storage<loop>),
-      .workspace_bytes = workspace<Config>::bytes(schedule),
+      .workspace_bytes = workspace_bytes,
       .reduce_workgroups = schedule.lists == 0 ? 0 : workgroups * ceil_div(schedule.tile_rows, merged_rows),
       .schedule = schedule};
 }

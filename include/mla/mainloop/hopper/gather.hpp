@@ -37,10 +37,7 @@ template <class Config>
 class row_gather {
   using ops = operands<Config>;
   using tile = cache_tile<Config>;
-  /// Whether packed rows start in the middle of cache lines.
-  static constexpr bool rows_start_anywhere = ops::bytes % arch::block_row_bytes != 0;
-
- public:
+  public:
   MLA_DEVICE row_gather(tile& stage, tile_notes<Config>& notes, int first_token, int lane)
       : tile_(stage), notes_(notes), first_token_(first_token), lane_(lane) {}
 
@@ -71,15 +68,10 @@ class row_gather {
     MLA_UNROLL
     for (int i = 0; i < 4; ++i) {
       const bool present = (rows.present >> (4 * i) & 1) != 0;
-      if constexpr (rows_start_anywhere) {
-        start_by_lines(rows.latent[i], stage + ((first_token_ + row(i)) * arch::block_row_bytes), row(i),
-                       present, policy);
-      } else {
-        MLA_UNROLL
-        for (int block = 0; block < tile::latent_blocks; ++block) {
-          arch::copy_16(stage + offset_in_block(i) + (block * cache_block_bytes),
-                        rows.latent[i] + (block * arch::block_row_bytes) + byte, present, policy);
-        }
+      MLA_UNROLL
+      for (int block = 0; block < tile::latent_blocks; ++block) {
+        arch::copy_16(stage + offset_in_block(i) + (block * cache_block_bytes),
+                      rows.latent[i] + (block * arch::block_row_bytes) + byte, present, policy);
       }
       if (byte < ops::rope_bytes) arch::copy_16(stage + rope_offset(i), rows.rope[i] + byte, present, policy);
     }
@@ -107,23 +99,6 @@ class row_gather {
   }
 
  private:
-  /// The eight lanes of a row ask for one cache line at a time, not for parts of two. The lanes that are
-  /// before the row's start in its first line take its end.
-  MLA_DEVICE void start_by_lines(const unsigned char* from, arch::shared_address to, int token, bool present,
-                                 arch::l2_policy policy) const {
-    const int first = (chunk() * arch::chunk_bytes) -
-                      static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % arch::block_row_bytes);
-    const arch::shared_address own =
-        to ^ ((first ^ (token * arch::chunk_bytes)) & (arch::block_row_bytes - 1));
-    const int before = first < 0 ? 1 : 0;
-    MLA_UNROLL
-    for (int line = 0; line < tile::latent_blocks; ++line) {
-      const int wrapped = line == 0 ? before * tile::latent_blocks : 0;
-      arch::copy_16(own + ((line + wrapped - before) * cache_block_bytes),
-                    from + first + ((line + wrapped) * arch::block_row_bytes), present, policy);
-    }
-  }
-
   [[nodiscard]] MLA_DEVICE int row(int i) const { return (4 * i) + (lane_ / arch::block_chunks); }
   [[nodiscard]] MLA_DEVICE int chunk() const { return lane_ % arch::block_chunks; }
 

@@ -35,7 +35,7 @@ class narrow_softmax {
       return;
     MLA_UNROLL
     for (int r = 0; r < own_rows; ++r)
-      visible_[r] = visible_tokens(args, piece, (8 * r) + place_.wave) - (2 * place_.lane);
+      visible_[r] = arch::uniform(visible_tokens(args, piece, (8 * r) + place_.wave));
   }
 
   /// From shared.slice_scores to shared.weights and shared.factors, for the tile that starts at token
@@ -55,7 +55,7 @@ class narrow_softmax {
         for (int i = 0; i < 2; ++i) {
           // Added, so that the NaN of a corrupt entry stays.
           logits[i] =
-              to_logit(weights[(2 * lower) + i], masks[i] + (first + i < visible_[r] ? 0.0F : -infinity));
+              to_logit(weights[(2 * lower) + i], masks[i] + ((2 * place_.lane) + i < visible_[r] - first ? 0.0F : -infinity));
         }
         factors[lower] =
             rows_[r].raise(arch::wave_max(arch::fmax(rows_[r].max, arch::fmax(logits[0], logits[1]))));
@@ -125,7 +125,7 @@ class narrow_softmax {
 
   narrow_place place_;
   softmax_row rows_[own_rows];
-  int visible_[own_rows];  // counted from this lane's first token of a tile
+  int visible_[own_rows];  // see visible_tokens()
 };
 
 /// A warp that scores, one that does the softmax and accumulates, or one that does it all.
@@ -199,8 +199,8 @@ class narrow_math {
     softmax_.weigh(posted(), notes(), to_logit, first);
     sync();
     output_.rescale(posted());
-    output_.accumulate(posted(), tile(), 0);
-    if (two_halves) output_.accumulate(posted(), tile(), 1);
+    MLA_NO_UNROLL
+    for (int half = 0; half < (two_halves ? 2 : 1); ++half) output_.accumulate(posted(), tile(), half);
     if constexpr (split || ops::scales_values) posted().accumulated.arrive();
     if constexpr (!ops::scales_values) notes().drained.arrive();
   }
@@ -216,24 +216,24 @@ class narrow_math {
 
 template <class Config, int Rows>
 struct narrow_jobs {
-  /// With 80 registers a thread, a warp has room for one band of one term of q.
+  /// Among so many, a warp has registers for one band of one term of q.
   static constexpr bool split = Rows * operands<Config>::query_terms == band_rows;
   static constexpr int rows = Rows;
   static constexpr int waves = ((split ? 2 : 1) * narrow_waves) + 4;
   using storage = narrow_storage<Config, Rows, split ? 2 : 1>;
   static constexpr int arrivals = narrow_waves * arch::wave_size;
-  // When split, some registers and a little shared memory stay free, so that the reduce kernel can wait
-  // beside this one.
-  static constexpr int reserved_bytes = split ? 2560 : 1280;
-  static constexpr int launch_threads = split ? 768 : Rows == 16 ? 512 : 384;
+  /// Whether 80 registers will do, which leaves enough for the reduce kernel to wait beside this one.
+  static constexpr bool leaves_room = split && !operands<Config>::scales_values;
+  static constexpr int reserved_bytes = leaves_room ? 2560 : 1280;
+  static constexpr int launch_threads = leaves_room ? 768 : waves * arch::wave_size;
   static constexpr int loader_registers = split ? 0 : 72;
   /// A piece and a cut each cost about a microsecond, more with more rows, whatever a token's size.
-  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 64, .cut = 4 * rows, .least_share = 64};
+  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 96, .cut = 4 * rows, .least_share = 64};
 
   template <class Storage, class Body>
   MLA_DEVICE static void run(Storage& shared, [[maybe_unused]] int wave, const piece* first, Body& body) {
     if constexpr (!split) {
-      arch::grow_registers<Rows == 16 ? 152 : 216>();
+      arch::grow_registers<216>();
       follow<narrow_math<Config, Storage, Rows, true, true>>(shared, first, body);
     } else if (wave >= narrow_waves) {
       follow<narrow_math<Config, Storage, Rows, true, false>>(shared, first, body);

@@ -101,13 +101,10 @@ class span_scales {
   static constexpr int largest_code = 254 - bias;
 
  public:
-  MLA_DEVICE void set(int span, e8m0 scale) { codes_[span] = scale.bits; }
+  MLA_DEVICE void set(int span, e8m0 scale) { codes_[span] = scale.bits; largest_ = max(largest_, int{scale.bits}); }
 
   [[nodiscard]] MLA_DEVICE bool any_is_large() const {
-    int largest = 0;
-    MLA_UNROLL
-    for (const int code : codes_) largest = max(largest, code);
-    return arch::any(largest > largest_code);
+    return arch::any(largest_ > largest_code);
   }
 
   template <bool MayBeLarge>
@@ -124,7 +121,8 @@ class span_scales {
     for (int i = 0; i < 4; ++i) pairs[i] = arch::multiply_bf16(pairs[i], factors);
   }
 
-  int codes_[Spans] = {};
+  int codes_[Spans];
+  int largest_ = 0;
 };
 
 template <class Config, int Rows>
@@ -155,8 +153,9 @@ class slice_scorer {
   MLA_DEVICE void score(post& shared, const cache_tile<Config>& tile, const tile_notes<Config>& notes) const {
     sums scores = {};
     if constexpr (ops::scales_values) {
-      const span_scales<Config, spans + 1> scales = scales_of(notes);
-      if (scales.any_is_large()) [[unlikely]] {
+      span_scales<Config, spans + 1> scales;
+      load_scales(notes, scales);
+      if (scales.any_is_large()) {
         add_scaled_spans<true>(scores, tile, notes, scales, shared.widened);
       } else {
         add_scaled_spans<false>(scores, tile, notes, scales, shared.widened);
@@ -213,14 +212,14 @@ class slice_scorer {
                    [&](int column, auto& pairs) { finish(spans, column, pairs); });
   }
 
-  [[nodiscard]] MLA_DEVICE auto scales_of(const tile_notes<Config>& notes) const {
+  MLA_DEVICE void load_scales(const tile_notes<Config>& notes, span_scales<Config, spans + 1>& scales) const {
     static_assert(latent_span::values == ops::scale_block);
     const auto* stored = notes.scales((half() * half_tokens) + place_.lane);
-    span_scales<Config, spans + 1> scales;
     MLA_UNROLL
-    for (int i = 0; i < spans; ++i) scales.set(i, stored[first_value(i) / ops::scale_block]);
-    if (has_rope()) scales.set(spans, stored[first_rope_value() / ops::scale_block]);
-    return scales;
+    for (int i = 0; i <= spans; ++i) {
+      const int first = i == spans && has_rope() ? first_rope_value() : first_value(i % spans);
+      scales.set(i, stored[first / ops::scale_block]);
+    }
   }
 
   template <bool MayBeLarge, class Scales>

@@ -29,6 +29,7 @@ class output_columns {
  public:
   MLA_DEVICE void clear() {
     place_.lane = arch::fresh_lane();
+    offset_ = arch::opaque(cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load));
     MLA_UNROLL
     for (int i = 0; i < bands * chunks * per_unit; ++i) sums(i) = {};
   }
@@ -59,8 +60,7 @@ class output_columns {
         own_values(shared, tile) + (half * half_tokens * arch::block_row_bytes);
     MLA_UNROLL
     for (int chunk = 0; chunk < chunks * per_unit / per_load; ++chunk) {
-      const vec<std::uint32_t, 4> words =
-          arch::load_matrices_transposed(cache_tile<Config>::next_chunk(values, chunk));
+      const vec<std::uint32_t, 4> words = arch::load_matrices_transposed(cache_tile<Config>::next_chunk(values, chunk));
       MLA_UNROLL
       for (int i = 0; i < half_steps * per_load; ++i) {
         const int k = i / per_load;
@@ -104,9 +104,7 @@ class output_columns {
 
   [[nodiscard]] MLA_DEVICE arch::shared_address own_values(const post& shared,
                                                            const cache_tile<Config>& tile) const {
-    const int offset =
-        cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load);
-    return (ops::scales_values ? arch::address_of(&shared.widened) : arch::address_of(&tile)) + offset;
+    return (ops::scales_values ? arch::address_of(&shared.widened) : arch::address_of(&tile)) + offset_;
   }
 
   MLA_DEVICE static std::uint32_t widen(std::uint32_t word, [[maybe_unused]] int i) {
@@ -145,6 +143,7 @@ class output_columns {
   }
 
   narrow_place place_;
+  int offset_;  // of the first chunk that this lane names, in a tile
   arch::wave_sums sums_[bands][chunks][per_unit];
 };
 
