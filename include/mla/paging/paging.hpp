@@ -66,7 +66,10 @@ struct whole_pages {
 
   MLA_HOST_DEVICE static row_location locate(std::int32_t page, int token, pool_shape pool) {
     const bool inside = static_cast<unsigned>(page) < static_cast<unsigned>(pool.pages);
-    return {page, token - (entry_of(token, pool.page_size) * pool.page_size),
+    // Unsigned, because top_k passes a negative slot through here before it discards the result.
+    const unsigned before =
+        static_cast<unsigned>(entry_of(token, pool.page_size)) * static_cast<unsigned>(pool.page_size);
+    return {page, static_cast<int>(static_cast<unsigned>(token) - before),
             inside ? row_state::present : row_state::corrupt};
   }
 };
