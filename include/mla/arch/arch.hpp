@@ -24,9 +24,9 @@
 //   sync_wave()                       orders the shared-memory accesses of one wave
 //
 // scan.hpp:
-//   workgroup_scan<T, Threads>        `storage`, exclusive(storage, value, identity, op, total) and sync(),
-//   for
-//                                     the whole workgroup or, where launches overlap, its first `Threads`
+//   workgroup_scan<T, Threads>        `storage`, exclusive(storage, value, identity, op, total) and
+//                                     sync(storage), for the whole workgroup or, where launches overlap and
+//                                     after prepare(storage), its first `Threads`
 //
 // runtime.hpp (host):
 //   stream, device_info, query_device(info), launch(kernel, shape, stream, arguments...),

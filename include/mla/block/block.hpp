@@ -131,8 +131,7 @@ class decode_block {
   /// wrote: it is also where a kernel that was allowed to start early waits for the one before it.
   MLA_DEVICE void schedule() {
     if constexpr (compiled && arch::overlaps_launches) {
-      loop::prepare(shared_.loop);
-      start_early(shared_.schedule, head_start_of<loop>(shared_.loop), call_.args(), call_.plan());
+      start_early<loop>(shared_.schedule, shared_.loop, call_.args(), call_.plan());
     } else if constexpr (compiled) {
       share_ = find_share(shared_.schedule, call_.args(), call_.plan());
     }

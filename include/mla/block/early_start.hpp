@@ -4,10 +4,9 @@
 // That kernel may be writing the lengths, the table, q or the cache. So nothing but lengths and entries is
 // read before the wait, and those are read again after it: a wrong guess only fetches the wrong rows, which
 // are then dropped. The usual bounds checks keep it inside the tables and the pool.
-//
-// All this is serial code, at some five clocks an instruction, so the waves divide it. The main loop's last
-// four take the first step of the aligned layout, while the others scan the batch to see whether that is the
-// one.
+// All this is serial code, at some five clocks an instruction, so the waves divide it. The first eight scan
+// the batch. The others hope that it will get the aligned layout and take their first step in that: the last
+// four aim the main loop's copies, and those between, if there are any, prefetch for them.
 #pragma once
 
 #include "mla/arch/arch.hpp"
@@ -36,7 +35,7 @@ MLA_DEVICE void prefetch_table(const decode_args<Config>& args) {
   }
 }
 
-/// By the threads from `First` on.
+/// By threads `First` to `Threads` - 1.
 template <int First, int Threads, class Config>
 MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& piece) {
   // The lanes of a wave prefetch one after another, so neighbouring rows go to different waves.
@@ -87,24 +86,29 @@ MLA_DEVICE share take_first_step(const decode_args<Config>& args, const schedule
 }
 
 /// Finds the share and starts the main loop's first copies, with the wait for the kernel before in between.
-template <class HeadStart, class Config, int Threads>
-MLA_DEVICE void start_early(early_storage<Threads>& shared, HeadStart head_start,
+template <class Loop, class Config, int Threads>
+MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::storage& loop,
                             const decode_args<Config>& args, const schedule_plan& plan) {
   constexpr int scan_threads = early_storage<Threads>::scan_threads;
+  constexpr int first_loader = Threads - (4 * arch::wave_size);
+  constexpr int prefetch_end = first_loader > scan_threads ? first_loader : Threads;
   const int thread = arch::thread_index();
   const int wave = arch::wave_index();
   const bool scans = wave < scan_threads / arch::wave_size;
-  const bool loads = wave >= (Threads / arch::wave_size) - 4;
+  const bool loads = wave >= first_loader / arch::wave_size;
+  auto head_start = head_start_of<Loop>(loop);
   const auto get_ready = [&](const piece& first) {
     if (arch::uniform(first.rows) <= 0) return;
-    if (!loads || Threads == scan_threads + 128)
-      prefetch_piece<scan_threads, max(Threads - 128, scan_threads + 128)>(args, first);
+    if (wave < prefetch_end / arch::wave_size) prefetch_piece<scan_threads, prefetch_end>(args, first);
     if (loads) head_start.aim(args, first);
   };
   // The next kernel starts when every workgroup has allowed it, so it is enough that one waits first.
   if (arch::workgroup_index() != 0) arch::allow_next_kernel();
   // A thread remembers only one request of its run, so a larger batch is always worked out again.
   if (thread == 0) shared.guess_is_wrong = args.batch > scan_threads ? 1 : 0;
+  if (thread == arch::wave_size) shared.schedule.prepare();
+  arch::sync_workgroup();
+  Loop::prepare(loop);
 
   MLA_NO_UNROLL
   for (bool guessing = true;; guessing = false) {

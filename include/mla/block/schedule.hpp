@@ -111,6 +111,8 @@ struct schedule_storage {
   typename arch::workgroup_scan<workload, Threads>::storage scan;
   std::int64_t position;
   int request;
+
+  MLA_DEVICE void prepare() { arch::workgroup_scan<workload, Threads>::prepare(scan); }
 };
 
 MLA_DEVICE share_layout scanned_layout(const schedule_plan& plan) {
@@ -193,7 +195,7 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
     shared.request = index;
     shared.position = position;
   }
-  scan::sync();
+  scan::sync(shared.scan);
   result.request = shared.request;
   result.position = shared.position;
   return result;

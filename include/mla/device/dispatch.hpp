@@ -57,7 +57,7 @@ template <target Target, int Rows, class Config>
 decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
   using loop = select_mainloop<Config, Target, Rows>;
   schedule_plan schedule = plan_schedule(args, loop::shape.rows, loop::costs,
-                                               compute_units * loop::workgroups_per_cu, most_merged_parts);
+                                         compute_units * loop::workgroups_per_cu, most_merged_parts);
   const std::size_t workspace_bytes = workspace<Config>::lay_out(schedule);
   const int workgroups = schedule.teams * schedule.team_size;
   return {

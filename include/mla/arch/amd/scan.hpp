@@ -19,7 +19,7 @@ struct workgroup_scan {
   };
 #pragma GCC diagnostic pop
 
-  MLA_DEVICE static void sync() { sync_workgroup(); }
+  MLA_DEVICE static void sync(storage& /*shared*/) { sync_workgroup(); }
 
   /// Joins the values of all earlier threads, and leaves those of all threads in `total`.
   /// A barrier must pass before `shared` is used again.

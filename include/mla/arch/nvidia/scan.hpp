@@ -3,7 +3,7 @@
 
 #include <cub/warp/warp_scan.cuh>
 
-#include "mla/arch/nvidia/device.hpp"
+#include "mla/arch/nvidia/sm90.hpp"
 
 namespace mla::detail::arch {
 
@@ -14,9 +14,12 @@ struct workgroup_scan {
   struct storage {
     typename scan::TempStorage in_wave[waves];
     T totals[waves];
+    mbarrier barrier;  // not a named one, after which racecheck takes the workgroup's barriers for none
   };
 
-  MLA_DEVICE static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
+  /// By one thread. A barrier must follow.
+  MLA_DEVICE static void prepare(storage& shared) { shared.barrier.init(Threads); }
+  MLA_DEVICE static void sync(storage& shared) { shared.barrier.arrive_and_wait(); }
 
   /// Joins the values of all earlier threads, and leaves those of all threads in `total`.
   /// A barrier must pass before `shared` is used again.
@@ -27,7 +30,7 @@ struct workgroup_scan {
     T before;
     scan(shared.in_wave[wave]).Scan(value, through, before, identity, op);
     if (thread_index() % wave_size == wave_size - 1) shared.totals[wave] = through;
-    sync();
+    sync(shared);
     T earlier = identity;
     total = identity;
     MLA_UNROLL

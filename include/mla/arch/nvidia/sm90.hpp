@@ -112,6 +112,18 @@ struct mbarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");
   }
 
+  MLA_DEVICE void arrive_and_wait() {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        ".reg .b64 phase;\n"
+        "mbarrier.arrive.shared.b64 phase, [%0];\n"
+        "again: mbarrier.try_wait.shared.b64 done, [%0], phase;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(address_of(this))
+        : "memory");
+  }
+
   /// Waits for the end of a phase with this parity. A new barrier counts as having ended an odd one.
   MLA_DEVICE void wait(int parity) {
     asm volatile(

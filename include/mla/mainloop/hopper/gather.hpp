@@ -37,7 +37,8 @@ template <class Config>
 class row_gather {
   using ops = operands<Config>;
   using tile = cache_tile<Config>;
-  public:
+
+ public:
   MLA_DEVICE row_gather(tile& stage, tile_notes<Config>& notes, int first_token, int lane)
       : tile_(stage), notes_(notes), first_token_(first_token), lane_(lane) {}
 

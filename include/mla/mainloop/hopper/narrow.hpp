@@ -1,10 +1,9 @@
 // The loop for 16 and 32 query rows, where the job is to keep up with memory and to finish soon after it.
-//
-// Eight warps work on each tile together, so the last one is done a fraction of a microsecond after it lands.
-// They divide it differently in each of three phases: by slices of the row to score it (narrow_scores.hpp),
-// by query rows for the softmax, and by output columns to accumulate it (narrow_values.hpp). The products are
-// the warps' own, not the warpgroup's: at this height they are as fast, and widening a narrow cache overlaps
-// them.
+// Eight warps work on each tile together, and divide it differently in each of three phases: by slices of the
+// row to score it (narrow_scores.hpp), by query rows for the softmax, and by output columns to accumulate it
+// (narrow_values.hpp). At 16 rows, eight more take over the scoring, so that a scheduler has four warps to
+// hide the widening of a narrow cache behind. The products are the warps' own: at this height wgmma is no
+// faster.
 #pragma once
 
 #include <cstdint>
@@ -54,8 +53,8 @@ class narrow_softmax {
         MLA_UNROLL
         for (int i = 0; i < 2; ++i) {
           // Added, so that the NaN of a corrupt entry stays.
-          logits[i] =
-              to_logit(weights[(2 * lower) + i], masks[i] + ((2 * place_.lane) + i < visible_[r] - first ? 0.0F : -infinity));
+          logits[i] = to_logit(weights[(2 * lower) + i],
+                               masks[i] + ((2 * place_.lane) + i < visible_[r] - first ? 0.0F : -infinity));
         }
         factors[lower] =
             rows_[r].raise(arch::wave_max(arch::fmax(rows_[r].max, arch::fmax(logits[0], logits[1]))));

@@ -101,11 +101,12 @@ class span_scales {
   static constexpr int largest_code = 254 - bias;
 
  public:
-  MLA_DEVICE void set(int span, e8m0 scale) { codes_[span] = scale.bits; largest_ = max(largest_, int{scale.bits}); }
-
-  [[nodiscard]] MLA_DEVICE bool any_is_large() const {
-    return arch::any(largest_ > largest_code);
+  MLA_DEVICE void set(int span, e8m0 scale) {
+    codes_[span] = scale.bits;
+    largest_ = max(largest_, int{scale.bits});
   }
+
+  [[nodiscard]] MLA_DEVICE bool any_is_large() const { return arch::any(largest_ > largest_code); }
 
   template <bool MayBeLarge>
   MLA_DEVICE void apply(int span, int token, vec<std::uint32_t, 4>& pairs) const {

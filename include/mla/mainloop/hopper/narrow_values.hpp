@@ -29,7 +29,8 @@ class output_columns {
  public:
   MLA_DEVICE void clear() {
     place_.lane = arch::fresh_lane();
-    offset_ = arch::opaque(cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load));
+    offset_ = arch::opaque(
+        cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load));
     MLA_UNROLL
     for (int i = 0; i < bands * chunks * per_unit; ++i) sums(i) = {};
   }
@@ -60,7 +61,8 @@ class output_columns {
         own_values(shared, tile) + (half * half_tokens * arch::block_row_bytes);
     MLA_UNROLL
     for (int chunk = 0; chunk < chunks * per_unit / per_load; ++chunk) {
-      const vec<std::uint32_t, 4> words = arch::load_matrices_transposed(cache_tile<Config>::next_chunk(values, chunk));
+      const vec<std::uint32_t, 4> words =
+          arch::load_matrices_transposed(cache_tile<Config>::next_chunk(values, chunk));
       MLA_UNROLL
       for (int i = 0; i < half_steps * per_load; ++i) {
         const int k = i / per_load;
