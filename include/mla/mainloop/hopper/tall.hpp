@@ -284,13 +284,14 @@ struct tall_jobs {
   static constexpr int reserved_bytes = 1024 + (piece_slots * sizeof(piece_slot));
   static constexpr int arrivals = 2 * arch::warpgroup_size;
   static constexpr int launch_threads = 384;
-  static constexpr int loader_registers = 56;
+  static constexpr int loader_registers = Rows == 64 ? 56 : 0;
+  /// q, the output and filling the loop make a piece cost as much as several tiles.
   static constexpr loop_costs costs{
-      .granule_log2 = 4, .piece = 160, .cut = 4 * rows, .least_share = 2 * rows};
+      .granule_log2 = 4, .piece = 32 + (5 * rows), .cut = 6 * rows, .least_share = 2 * rows};
 
   template <class Storage, class Body>
   MLA_DEVICE static void run(Storage& shared, int /*wave*/, const piece* first, Body& body) {
-    arch::grow_registers<224>();
+    if constexpr (Rows == 64) arch::grow_registers<224>();
     follow<tall_math<Config, Storage, Rows>>(shared, first, body);
   }
 };
