@@ -148,10 +148,10 @@ class tall_query {
       chunk words;
       MLA_UNROLL
       for (int w = 0; w < 4; ++w) {
-        float* quad = &values[4 * w];
-        words[w] = arch::pack_fp8({quad[0], quad[1], quad[2], quad[3]});
+        const int i = 4 * w;
+        words[w] = arch::pack_fp8({values[i], values[i + 1], values[i + 2], values[i + 3]});
         MLA_UNROLL
-        for (int j = 0; j < 4; ++j) quad[j] -= fp16_of(arch::fp8_to_fp16(words[w], j / 2), j % 2);
+        for (int j = 0; j < 4; ++j) values[i + j] -= fp16_of(arch::fp8_to_fp16(words[w], j / 2), j % 2);
       }
       at(operand, (index / 2 * 2) + term, index % 2) = words;
     }
