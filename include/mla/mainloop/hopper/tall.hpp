@@ -7,8 +7,8 @@
 //
 // So one group's products fill the other's softmax, and one buffer of weights is enough.
 //
-// Every branch here is taken by whole warps, and the compiler can tell. One that splits a warp can make it
-// give up the uniform registers for the whole loop, which then spills.
+// Every branch in attend() is taken by whole warps, and the compiler can tell. One that splits a warp can
+// make it give up the uniform registers for the whole loop, which then spills.
 #pragma once
 
 #include <cstdint>
@@ -196,7 +196,7 @@ class tall_math {
   template <class Posted>
   MLA_DEVICE void accumulate(position at, Posted posted) {
     tile(at).accumulate(output_, group(), [&] {
-      shared_.math.posted.wait((at.slot + (at.lap * Storage::stages)) & 1);
+      shared_.math.posted.wait((at.slot + (at.lap * Storage::stages)) & 1);  // the parity of its number
       posted();
     });
     notes(at).drained.arrive();
