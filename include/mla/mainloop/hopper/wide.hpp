@@ -121,12 +121,16 @@ class wide_math {
     for (float& score : scores) score = to_logit(score, 0.0F);
     if (masked) mask(tile, scores);
     weight_operands weights;
-    weigh(scores, weights);
+    const vec<float, 2> factors = weigh(scores, weights);
     finish_sums();
     if (follows) shared_.release(tile - 1, tile_section::follower_half);
+    if (arch::any(factors[0] != 1.0F || factors[1] != 1.0F)) rescale(factors);
 
+    // Nothing may touch a product's registers while it runs.
+    MLA_UNROLL
+    for (int k = 0; k < tile_steps; ++k) arch::store_matrices(place_.operand(shared_.weights, k), weights[k]);
     start_sums(tile, tile_section::leader_half, [&](int k) { return weights[k]; });
-    post(weights);
+    post();
     finish_sums();
     shared_.release(tile, tile_section::leader_half);
   }
@@ -207,15 +211,17 @@ class wide_math {
     return std::is_same_v<type, bf16> && piece.request.rows >= 8 ? 8.0F : 0.0F;
   }
 
-  MLA_DEVICE void weigh(const fragment& logits, weight_operands& weights) {
+  /// Returns the factors for the output.
+  MLA_DEVICE vec<float, 2> weigh(const fragment& logits, weight_operands& weights) {
     vec<float, 2> largest{-infinity, -infinity};
     MLA_UNROLL
     for (int i = 0; i < tile_tokens / 2; i += 2) {
       float& own = largest[wide_place::is_lower(i)];
       own = arch::fmax(own, arch::fmax(logits[i], logits[i + 1]));
     }
+    vec<float, 2> factors{1.0F, 1.0F};
     if (arch::any(largest[0] > softmax_[0].max + headroom_ || largest[1] > softmax_[1].max + headroom_))
-      raise({across_row(largest[0], arch::fmax), across_row(largest[1], arch::fmax)});
+      factors = raise({across_row(largest[0], arch::fmax), across_row(largest[1], arch::fmax)});
 
     for (softmax_row& row : softmax_) row.sum *= 0.25F;  // each of a row's four lanes adds to its share
     const float scale = power_of_two(ops::weight_exponent);
@@ -226,19 +232,21 @@ class wide_math {
       weights[i / 8][i / 2 % 4] = arch::pack<type>(low, row.add(logits[i + 1]) * scale);
     }
     for (arch::register_operand& words : weights) arch::pin(words);
+    return factors;
   }
 
-  MLA_DEVICE void raise(vec<float, 2> largest) {
-    finish_sums();
-    const vec<float, 2> factors{softmax_[0].raise(largest[0]), softmax_[1].raise(largest[1])};
+  MLA_DEVICE vec<float, 2> raise(vec<float, 2> largest) {
+    return {softmax_[0].raise(largest[0]), softmax_[1].raise(largest[1])};
+  }
+
+  /// No sums may be running. Only whole warpgroups may wait for them, and single warps come here.
+  MLA_DEVICE void rescale(vec<float, 2> factors) {
     MLA_UNROLL
     for (int i = 0; i < columns / 2; ++i) output_[i] *= factors[wide_place::is_lower(i)];
   }
 
   /// One place is enough, because the warp that reads a post writes the next.
-  MLA_DEVICE void post(const weight_operands& weights) {
-    MLA_UNROLL
-    for (int k = 0; k < tile_steps; ++k) arch::store_matrices(place_.operand(shared_.weights, k), weights[k]);
+  MLA_DEVICE void post() {
     for (softmax_row& row : softmax_) row.sum = across_row(row.sum, [](float a, float b) { return a + b; });
     arch::sync_wave();  // every lane has read the post before
     posted_softmax() = {softmax_[0].max, softmax_[1].max, softmax_[0].sum, softmax_[1].sum};
@@ -251,7 +259,8 @@ class wide_math {
     const auto weights = arch::shared_operand<>::at(arch::address_of(&shared_.weights));
     shared_.posted[wave_].wait(static_cast<int>((tile - query_tiles_) % 2));
     const vec<float, 4> state = posted_softmax();
-    if (arch::any(state[0] != softmax_[0].max || state[1] != softmax_[1].max)) raise({state[0], state[1]});
+    if (arch::any(state[0] != softmax_[0].max || state[1] != softmax_[1].max))
+      rescale(raise({state[0], state[1]}));
     softmax_[0].sum = state[2];
     softmax_[1].sum = state[3];
     start_sums(tile, tile_section::follower_half, [&](int k) { return weights + (k * step * 2); });
