@@ -30,19 +30,19 @@ struct tall_operands {
 template <class Config, int Rows>
 class tall_products {
   using types = tall_types<Config>;
-  using tile = cache_tile<Config>;
+  using cache = cache_tile<Config>;
   using query = tall_query<Config, Rows>;
   using shared_operands = tall_operands<Config, Rows>;
   using words = arch::register_operand;
-  static constexpr int own_blocks = tile::latent_blocks / 2;
+  static constexpr int own_blocks = cache::latent_blocks / 2;
   static_assert(!types::scaled || types::scale_block == arch::block_row_bytes);
 
  public:
   static constexpr int output_tiles = 2 * own_blocks;
   using fragment = float[Rows / 2];
 
-  MLA_DEVICE tall_products(const shared_operands& shared, const tile& tile, const tile_notes<Config>& notes)
-      : shared_(shared), notes_(notes), tile_(arch::address_of(&tile)) {}
+  MLA_DEVICE tall_products(const shared_operands& shared, const cache& stage, const tile_notes<Config>& notes)
+      : shared_(shared), notes_(notes), tile_(arch::address_of(&stage)) {}
 
   MLA_DEVICE void score(fragment& scores) const {
     constexpr int spans = types::narrow_width / span_bytes;
@@ -170,7 +170,7 @@ class tall_products {
   }
 
   [[nodiscard]] MLA_DEVICE arch::shared_address rope() const {
-    return tile_ + (tile::latent_blocks * cache_block_bytes);
+    return tile_ + (cache::latent_blocks * cache_block_bytes);
   }
 
   [[nodiscard]] MLA_DEVICE arch::shared_address weights_at(int block) const {
@@ -214,7 +214,7 @@ class tall_products {
     if (byte < types::latent_bytes)
       return arch::load_matrices(tile_ + place_.span_offset(16 * place_.wave, byte));
     const int chunk = ((byte - types::latent_bytes) / arch::chunk_bytes) + (place_.lane / 16);
-    return arch::load_matrices(tile_ + tile::rope_offset((16 * place_.wave) + (place_.lane % 16), chunk));
+    return arch::load_matrices(tile_ + cache::rope_offset((16 * place_.wave) + (place_.lane % 16), chunk));
   }
 
   /// The operand in the first or second chunk of a span. An fp8 product takes the whole span, once for each
