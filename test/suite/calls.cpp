@@ -122,8 +122,9 @@ TEST_P(Calls, BackToBackCallsShareOneWorkspace) {
   }
 }
 
-/// Zeros the inputs on the device, and enqueues a kernel that restores them, then the decode.
-testing::AssertionResult decodes_right_after_writer(problem& call, bool tables_too) {
+/// Zeros the values and these tables on the device, and enqueues a kernel that restores them, then the
+/// decode.
+testing::AssertionResult decodes_right_after_writer(problem& call, const ints& tables) {
   call.upload();
   std::vector<device_memory> staged;
   std::vector<backend::transfer> transfers;
@@ -135,7 +136,7 @@ testing::AssertionResult decodes_right_after_writer(problem& call, bool tables_t
   };
   // The cache is by far the largest, and comes first, so that all else is written late.
   std::for_each(call.values().rbegin(), call.values().rend(), stage);
-  if (tables_too) std::ranges::for_each(call.tables(), stage);
+  for (const int table : tables) stage(call.tables()[table]);
 
   const backend::graph both(call.stream(), [&] {
     backend::copy_slowly(transfers, call.stream());
@@ -153,8 +154,12 @@ TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
                        .q_scale = 0.5F,
                        .cache_scale = 0.25F,
                        .sinks = {5}});
-  EXPECT_TRUE(decodes_right_after_writer(call, true));
-  EXPECT_TRUE(decodes_right_after_writer(call, false));
+  const ints tables = range(0, static_cast<int>(call.tables().size()));
+  EXPECT_TRUE(decodes_right_after_writer(call, tables));
+  EXPECT_TRUE(decodes_right_after_writer(call, {}));
+  // A kernel that starts early checks its guess table by table. Only real launches overlap.
+  for (const int table : sized(ints{}, ints{}, tables))
+    EXPECT_TRUE(decodes_right_after_writer(call, {table})) << "table " << table;
 }
 
 TEST_P(Calls, TheKernelAfterItSeesItsResult) {
