@@ -12,6 +12,7 @@ set(configs
   "fn_q_fast    fp8_e4m3fn   fp8_e4m3fn   bf16   block_table 512    64   16      dynamic   4         fast      false     16        0      0     0"
   "mxfp4_list   bf16         mxfp4        bf16   page_list   512    64   dynamic dynamic   dynamic   accurate  false     16        0      0     0"
   "v32_sparse   bf16         ds_v32       bf16   top_k       512    64   dynamic 64        dynamic   accurate  false     16        0      0     0"
+  "v32_wide     bf16         ds_v32       bf16   top_k       512    64   dynamic 64        dynamic   accurate  false     64        0      0     0"
   "bf16_sparse  bf16         bf16         bf16   top_k       256    64   dynamic dynamic   dynamic   accurate  true      64        0      0     0"
   "fnuz_sparse  fp16         fp8_e4m3fnuz fp16   top_k       256    32   20      dynamic   1         accurate  false     32        0      0     0"
   "mxfp4_table  fp16         mxfp4        fp16   block_table 256    32   dynamic 16        dynamic   accurate  true      64        0      0     0"

@@ -25,8 +25,8 @@
 //
 // scan.hpp:
 //   workgroup_scan<T, Threads>        `storage`, exclusive(storage, value, identity, op, total) and
-//                                     sync(storage), for the whole workgroup or, where launches overlap and
-//                                     after prepare(storage), its first `Threads`
+//                                     sync(storage). `Threads` is the whole workgroup or, where launches
+//                                     overlap and after prepare(storage), its first waves.
 //
 // runtime.hpp (host):
 //   stream, device_info, query_device(info), launch(kernel, shape, stream, arguments...),

@@ -207,8 +207,7 @@ template <class Config, bool AreParameters>
 class reduce_block {
  public:
   static constexpr int threads = 256;
-  /// The launch bounds. Where launches overlap, they leave the 56 registers that fit beside the decode
-  /// kernel.
+  /// The launch bounds. Where launches overlap, they give 56 registers, which fit beside a decode.
   static constexpr int max_threads = arch::overlaps_launches ? 288 : threads;
   static constexpr int workgroups_per_cu = 4;
 
@@ -244,8 +243,7 @@ template <class Config>
 using decode = detail::decode_block<Config, automatic, false>;
 
 /// The second half, in a later kernel with the same arguments and plan. Launch plan.reduce_workgroups
-/// workgroups of its `threads`, with no shared memory. The public members of detail::reduce_block are its
-/// interface.
+/// workgroups of its `threads`, with no shared memory. Its interface is detail::reduce_block's.
 template <class Config>
 using reduce = detail::reduce_block<Config, false>;
 

@@ -4,6 +4,7 @@
 // That kernel may be writing the lengths, the table, q or the cache. So nothing but lengths and entries is
 // read before the wait, and those are read again after it: a wrong guess only fetches the wrong rows, which
 // are then dropped. The usual bounds checks keep it inside the tables and the pool.
+//
 // All this is serial code, at some five clocks an instruction, so the waves divide it. The first eight scan
 // the batch. The others hope that it will get the aligned layout and take their first step in that: the last
 // four aim the main loop's copies, and those between, if there are any, prefetch for them.

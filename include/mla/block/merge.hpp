@@ -60,8 +60,7 @@ class slot_guess {
 };
 
 /// Merges a slice in units that take `merge_loads` loads a thread, `Parts` parts of each quad. With few
-/// parts, a unit is several quads of one row; with many, it is one quad, whose parts the lanes of a wave
-/// share.
+/// parts, a unit is several quads of one row; with many, one quad, whose parts a wave's lanes share.
 template <class Config, int Threads, int Parts>
 class slice_merge {
   static constexpr int unit_quads = merge_loads / Parts;

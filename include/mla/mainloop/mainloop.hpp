@@ -9,9 +9,8 @@
 //   storage                 its shared memory
 //
 //   prepare(storage)        where launches overlap: set-up that reads no input. A barrier follows it.
-//   head_start_in(storage)  optional, where launches overlap: an object for the threads of the last four
-//   waves
-//                           that starts on the first piece before run(); see block/early_start.hpp
+//   head_start_in(storage)  optional, where launches overlap: an object with which the last four waves
+//                           start on the first piece before run(); no_head_start lists its members
 //   run(storage, pieces, body)
 //                           calls body(state, piece) in each thread for each piece that `bool
 //                           pieces.next(piece&)` yields. Waves with different jobs may be given different
@@ -59,6 +58,8 @@ constexpr int launch_bound_of() {
   }
 }
 
+/// aim() comes before the wait for the kernel before, and start() after it. That returns whether the entries
+/// that aim() read still hold. Then the workgroup confirms or cancels; after cancel() it begins again.
 struct no_head_start {
   template <class Args>
   MLA_DEVICE static void aim(const Args& /*args*/, const piece& /*piece*/) {}

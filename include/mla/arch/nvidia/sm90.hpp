@@ -165,13 +165,6 @@ MLA_DEVICE void store_matrices(shared_address row, const vec<std::uint32_t, 4>& 
                : "memory");
 }
 
-/// The inverse of load_matrices_transposed.
-MLA_DEVICE void store_matrices_transposed(shared_address row, const vec<std::uint32_t, 4>& m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
-               "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
-}
-
 /// to_float on the conversion units, where they know the type.
 template <class T>
 MLA_DEVICE float widen(T x) {

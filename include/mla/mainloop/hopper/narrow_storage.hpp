@@ -21,8 +21,7 @@ inline constexpr int half_columns = tile_columns / 2;
 /// Each half is scored by four warps, which each take a slice of the row.
 inline constexpr int slices = 4;
 
-/// Made anew wherever what follows from it is needed only once a piece, so that this takes no registers
-/// between.
+/// The lane is read anew before what is needed once a piece, so that it takes no registers in the loop.
 struct narrow_place {
   int lane = arch::fresh_lane();
   int wave = arch::wave_index() % narrow_waves;

@@ -29,8 +29,7 @@ struct operands : row_layout<Config> {
   static constexpr bool scales_sums = row::scale_count > 0 && !scales_values;
 
   /// The products see an element of type T times 2^cache_exponent<T>. Where that is near the end of fp32's
-  /// range, q and the probabilities are scaled up to meet it. fp16 probabilities use the top of their own
-  /// range.
+  /// range, q and the probabilities are scaled up to meet it. fp16 probabilities use the top of theirs.
   template <class T>
   static constexpr int cache_exponent = scales_values ? -24 : element<T>::widened_exponent;
   template <class T>

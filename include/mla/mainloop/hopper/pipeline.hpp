@@ -1,5 +1,5 @@
-// What the Hopper loops share: the last warpgroup loads tiles into a ring in shared memory, and the waves
-// before it do the math. `Math` describes those:
+// What the narrow and the tall loop share: the last warpgroup loads tiles into a ring in shared memory, and
+// the waves before it do the math. `Math` describes those:
 //
 //   rows, waves             of the tile; the waves include the loader's four
 //   storage                 what the math waves keep for themselves

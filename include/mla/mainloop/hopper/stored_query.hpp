@@ -1,5 +1,4 @@
-// The q rows of a piece as the caller stores them, which the loader copies for math warps that keep q in
-// registers.
+// The q rows of a piece as the caller stores them, copied by the loader for warps that keep q in registers.
 #pragma once
 
 #include <cstdint>
@@ -42,8 +41,7 @@ struct stored_query {
   }
 };
 
-/// One loader thread's copies into a stored_query, eight lanes to a row. Rows that the piece lacks become
-/// zeros.
+/// One loader thread's copies into a stored_query, eight lanes to a row. Missing rows become zeros.
 template <class Config, int Rows>
 class query_gather {
   using query = typename Config::query;
