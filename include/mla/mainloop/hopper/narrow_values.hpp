@@ -29,8 +29,6 @@ class output_columns {
  public:
   MLA_DEVICE void clear() {
     place_.lane = arch::fresh_lane();
-    offset_ = arch::opaque(
-        cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load));
     MLA_UNROLL
     for (int i = 0; i < bands * chunks * per_unit; ++i) sums(i) = {};
   }
@@ -106,7 +104,9 @@ class output_columns {
 
   [[nodiscard]] MLA_DEVICE arch::shared_address own_values(const post& shared,
                                                            const cache_tile<Config>& tile) const {
-    return (ops::scales_values ? arch::address_of(&shared.widened) : arch::address_of(&tile)) + offset_;
+    const int offset =
+        cache_tile<Config>::latent_offset(place_.lane, place_.wave * chunks * per_unit / per_load);
+    return (ops::scales_values ? arch::address_of(&shared.widened) : arch::address_of(&tile)) + offset;
   }
 
   MLA_DEVICE static std::uint32_t widen(std::uint32_t word, [[maybe_unused]] int i) {
@@ -145,7 +145,7 @@ class output_columns {
   }
 
   narrow_place place_;
-  int offset_;  // of the first chunk that this lane names, in a tile
+
   arch::wave_sums sums_[bands][chunks][per_unit];
 };
 
