@@ -18,6 +18,7 @@ MLA_SUITE(NormalData, true);
 MLA_SUITE(HardData, !c.fast);
 MLA_SUITE(OneRow, !c.fast && c.heads == dynamic);
 MLA_SUITE(FastPrecision, c.fast);
+MLA_SUITE(V32Cache, c.cache == format::ds_v32 && !c.logit_cap);
 MLA_SUITE(Fp8Cache, is_fp8(c.cache) || c.cache == format::ds_v32);
 MLA_SUITE(Fp8Query, is_fp8(c.query));
 MLA_SUITE(Mxfp4Cache, c.cache == format::mxfp4);
@@ -138,6 +139,14 @@ TEST_P(OneRow, ALateDominantTokenKeepsTheBoundOnTheNorm) {
   problem decoded = make(late);
   ASSERT_TRUE(decoded.decodes_right());
   EXPECT_NEAR(decoded.out(0, 0, 0), 3.0, 3.0 * 2e-3);
+}
+
+TEST_P(V32Cache, AnLseNearZeroKeepsItsLastBits) {
+  // FlashMLA's own test of these rows allows 1e-6 there, which is far less than the contract does.
+  const auto logit = [](int request, int /*token*/) { return static_cast<float>(request + 1) / 1024; };
+  problem small = make(crafted({.lengths = std::vector(8, 1)}, [](int, int) { return 1.0F; }, logit));
+  ASSERT_TRUE(small.decodes_right());
+  for (int request = 0; request < 8; ++request) EXPECT_NEAR(small.lse(request, 0), logit(request, 0), 1e-6);
 }
 
 TEST_P(HardData, ConstantRows) {

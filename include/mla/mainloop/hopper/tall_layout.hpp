@@ -36,6 +36,10 @@ struct tall_types : row_layout<Config> {
   static constexpr int key_exponent = native ? 0 : fp8_magnitude<code>::bias - fp16_magnitude::bias;
   static constexpr int value_exponent = fast ? 0 : element<code>::widened_exponent;
 
+  /// bf16 weights must be huge to meet those values. Where they are multiplied by block scales anyway, those
+  /// bring this power of two, which leaves the exponents, and so the LSE, their last bits.
+  static constexpr int scale_exponent = scaled ? 86 : 0;
+
   /// The codes in one half of a word, as fp16.
   MLA_DEVICE static std::uint32_t keys(std::uint32_t word, int half) {
     if constexpr (native) {

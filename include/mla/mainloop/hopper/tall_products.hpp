@@ -79,7 +79,8 @@ class tall_products {
   MLA_DEVICE void store_weights(const fragment& weights) const {
     MLA_UNROLL
     for (int copy = 0; copy < shared_operands::copies; ++copy) {
-      const vec<float, 2> scales{block_scale(0, copy), block_scale(1, copy)};
+      const float unit = power_of_two(types::scale_exponent);
+      const vec<float, 2> scales{block_scale(0, copy) * unit, block_scale(1, copy) * unit};
       MLA_UNROLL
       for (int span = 0; span < Rows / 16; ++span) {
         words packed;

@@ -34,7 +34,7 @@ class tall_softmax {
   using fragment = float[Rows / 2];
   static constexpr int own_rows = Rows / 4;
   /// bf16 weights are this large to meet the widened values, which are tiny.
-  static constexpr int largest_exponent = types::fast ? 15 : 96;
+  static constexpr int largest_exponent = types::fast ? 15 : 96 - types::scale_exponent;
   static constexpr int usual_exponent = largest_exponent - 10;
   static constexpr auto usual = static_cast<float>(usual_exponent);
 
@@ -141,7 +141,7 @@ class tall_softmax {
     return {.max = usual - shared_.offset[row],
             .sum = join_waves<tall_waves>(by_wave, row, plus) * power_of_two(-usual_exponent)};
   }
-  static constexpr int output_exponent = usual_exponent + types::value_exponent;
+  static constexpr int output_exponent = usual_exponent + types::scale_exponent + types::value_exponent;
 
  private:
   MLA_DEVICE static float plus(float a, float b) { return a + b; }
