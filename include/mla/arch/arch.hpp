@@ -24,9 +24,9 @@
 //   sync_wave()                       orders the shared-memory accesses of one wave
 //
 // scan.hpp:
-//   workgroup_scan<T, Threads>        `storage`, exclusive(storage, value, identity, op, total) and
-//                                     sync(storage). `Threads` is the whole workgroup or, where launches
-//                                     overlap and after prepare(storage), its first waves.
+//   workgroup_scan<T, Threads, Whole> `storage`, exclusive(storage, value, identity, op, total) and
+//                                     sync(storage). Where launches overlap, it may be for only the first
+//                                     `Threads` of a workgroup, and then needs prepare(storage).
 //
 // runtime.hpp (host):
 //   stream, device_info, query_device(info), launch(kernel, shape, stream, arguments...),

@@ -106,13 +106,17 @@ MLA_DEVICE bool prefers_aligned(const schedule_plan& plan, workload total, std::
   return aligned <= streamed;
 }
 
+/// Where launches overlap, some waves have other work meanwhile.
+template <int Threads>
+using workload_scan = arch::workgroup_scan<workload, Threads, !arch::overlaps_launches>;
+
 template <int Threads>
 struct schedule_storage {
-  typename arch::workgroup_scan<workload, Threads>::storage scan;
+  typename workload_scan<Threads>::storage scan;
   std::int64_t position;
   int request;
 
-  MLA_DEVICE void prepare() { arch::workgroup_scan<workload, Threads>::prepare(scan); }
+  MLA_DEVICE void prepare() { workload_scan<Threads>::prepare(scan); }
 };
 
 MLA_DEVICE share_layout scanned_layout(const schedule_plan& plan) {
@@ -171,7 +175,7 @@ MLA_DEVICE share aligned_share(const schedule_plan& plan) {
 template <class Config, int Threads>
 MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
                             const schedule_plan& plan, request_words& words) {
-  using scan = arch::workgroup_scan<workload, Threads>;
+  using scan = workload_scan<Threads>;
   const workload mine = measure_own_run<Threads>(args, plan, words);
   share result = share_of_team(plan, scanned_layout(plan));
   workload total{0, 0};

@@ -7,8 +7,9 @@
 
 namespace mla::detail::arch {
 
-template <class T, int Threads>
+template <class T, int Threads, bool Whole = true>
 struct workgroup_scan {
+  static_assert(Whole);
   using scan = rocprim::block_scan<T, static_cast<unsigned>(Threads)>;
 
   // In ROCm 6, naming rocPRIM's storage type warns that the class behind it is deprecated.

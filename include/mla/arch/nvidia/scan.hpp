@@ -7,7 +7,7 @@
 
 namespace mla::detail::arch {
 
-template <class T, int Threads>
+template <class T, int Threads, bool Whole = true>
 struct workgroup_scan {
   using scan = cub::WarpScan<T>;
   static constexpr int waves = Threads / wave_size;
@@ -17,9 +17,15 @@ struct workgroup_scan {
     mbarrier barrier;  // not a named one, after which racecheck takes the workgroup's barriers for none
   };
 
-  /// By one thread. A barrier must follow.
+  /// Unless the workgroup is `Whole`, by one thread. A barrier must follow.
   MLA_DEVICE static void prepare(storage& shared) { shared.barrier.init(Threads); }
-  MLA_DEVICE static void sync(storage& shared) { shared.barrier.arrive_and_wait(); }
+  MLA_DEVICE static void sync([[maybe_unused]] storage& shared) {
+    if constexpr (Whole) {
+      sync_workgroup();
+    } else {
+      shared.barrier.arrive_and_wait();
+    }
+  }
 
   /// Joins the values of all earlier threads, and leaves those of all threads in `total`.
   /// A barrier must pass before `shared` is used again.
