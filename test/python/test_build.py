@@ -165,7 +165,12 @@ def test_a_gpu_config_builds_without_a_gpu(target, root, tmp_path, monkeypatch):
     if target == "gfx942" and not shutil.which("hipcc"):
         monkeypatch.setenv("ROCM_HOME", str(cross_hipcc(root, tmp_path) or pytest.skip("needs a HIP compiler")))
     config = _configs.Decode(target, "bf16", "fp8_e4m3fn", "bf16", "page_list", 512, 64, 16, 1, (0, 16, 0, 0))
-    library = _jit.build(config, _jit.cache_dir()).read_bytes()
+    path = _jit.build(config, _jit.cache_dir())
+    library = path.read_bytes()
     assert b"decode_kernel" in library
     assert target.encode() in library
-    assert b"libtorch" not in library
+    # It may look up torch's C functions while it runs, but links no library or symbol of torch.
+    linked = subprocess.run(["readelf", "-W", "-d", "--dyn-syms", path], capture_output=True, text=True, check=True)
+    needs = [line for line in linked.stdout.splitlines() if "(NEEDED)" in line or " UND " in line]
+    assert any("libc.so" in line for line in needs)
+    assert not [line for line in needs if "torch" in line or "c10" in line or "_ZN2at" in line]
