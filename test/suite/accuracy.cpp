@@ -3,7 +3,6 @@
 #include <cmath>
 #include <string>
 
-#include "mla/reference.hpp"
 #include "suite/suite.hpp"
 
 namespace mla::test {
@@ -49,8 +48,7 @@ TEST_P(FastPrecision, ErrorCurve) {
     problem usual =
         make({.lengths = std::vector(2, sized(100, 300, 2048)), .sm_scale = sm_scale, .logit_cap = 1e4F});
     EXPECT_TRUE(usual.decodes_right()) << "sm_scale " << sm_scale;
-    const reference::verdict errors =
-        detail::oracle::judge(config().for_reference(usual.args), reference::data::any, {});
+    const reference::verdict errors = usual.errors();
     RecordProperty("out at " + std::to_string(sm_scale), std::to_string(errors.relative_error));
     RecordProperty("lse at " + std::to_string(sm_scale), std::to_string(errors.lse_error));
   }

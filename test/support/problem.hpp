@@ -15,6 +15,7 @@
 #include <span>
 #include <vector>
 
+#include "mla/reference.hpp"
 #include "support/buffer.hpp"
 #include "support/config.hpp"
 
@@ -102,6 +103,9 @@ class problem {
 
   /// Holds the named requests of the spec, or all and the padding, to the contract.
   [[nodiscard]] testing::AssertionResult is_right(const std::vector<int>& requests = {}) const;
+  /// The errors of all requests. Tests must not call the reference themselves: they are compiled without
+  /// optimisation, and the linker would take their copy of it for everyone.
+  [[nodiscard]] reference::verdict errors() const;
   /// Whether the outputs and the workspace are as upload() left them.
   [[nodiscard]] testing::AssertionResult is_untouched();
   [[nodiscard]] double out(int token, int head, int column) const;

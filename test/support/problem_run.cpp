@@ -84,6 +84,10 @@ AssertionResult problem::decodes_right() {
   return ran ? is_right() : ran;
 }
 
+reference::verdict problem::errors() const {
+  return detail::oracle::judge(config_->for_reference(args), reference::data::any, {});
+}
+
 AssertionResult problem::is_right(const std::vector<int>& requests) const {
   std::vector<int> judged = requests;
   if (config_->sparse()) {
