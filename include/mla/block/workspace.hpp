@@ -17,7 +17,7 @@ struct alignas(16) cut_piece {
   std::int16_t is_last = 0;  // so does this, where it is known in time
   int part = 0;
   int parts = 0;
-  partial_places partials;
+  partial_places partials{};
   int number = 0;  // in its list. Corrupt offsets can make lists meet, and this keeps them from going round.
 };
 

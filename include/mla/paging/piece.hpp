@@ -27,7 +27,7 @@ struct piece {
   int part = 0;   // these rows are cut into `parts` token ranges, and this is number `part`
   int parts = 1;  // with 1, the piece's result is final
 
-  partial_places partials;
+  partial_places partials{};
   int spare = 0;  // in place of padding, which nvcc would carry along in registers of its own
 
   [[nodiscard]] MLA_HOST_DEVICE int partial_row(int index) const { return partials.first_row(index); }

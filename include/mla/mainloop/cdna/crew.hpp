@@ -44,6 +44,7 @@ MLA_DEVICE void for_each_tile(int first, int end, std::integer_sequence<int, Pha
     first += Tokens;
   };
   // The inner steps have no exit: with one, the compiler loses count of the loads and waits for them all.
+  // NOLINTNEXTLINE(bugprone-infinite-loop): take() moves `first`
   while (end - first > last * Tokens) (take(Phase), ...);
   ((Phase < last && first < end ? take(Phase) : void()), ...);
 }

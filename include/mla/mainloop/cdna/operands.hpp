@@ -63,7 +63,7 @@ struct plane {
 
   /// Dot products go by runs of 128 columns, the depth of the deepest instruction. Two crews save registers
   /// with shorter ones where they can.
-  static constexpr int run_columns = TwoCrews && !(all_fp8 && Target == target::gfx950) ? 64 : 128;
+  static constexpr int run_columns = TwoCrews && (!all_fp8 || Target != target::gfx950) ? 64 : 128;
   static constexpr int runs = ceil_div(Columns, run_columns);
   static constexpr int run_fragments = clamp(Columns, 32, run_columns) / 32;
   using run = vec<fragment<key>, run_fragments>;

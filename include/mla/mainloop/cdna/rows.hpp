@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "mla/format/format.hpp"
 #include "mla/mainloop/cdna/crew.hpp"
 #include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
