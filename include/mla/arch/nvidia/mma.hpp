@@ -33,13 +33,4 @@ MLA_DEVICE void wave_product(wave_sums& d, const wave_a& a, const wave_b& b) {
   }
 }
 
-/// The largest of the warp's values, none of which is NaN. The instruction takes integers, and floats have
-/// the same order once the magnitude bits of the negative ones are flipped.
-MLA_DEVICE float wave_max(float x) {
-  const auto flip = [](int bits) { return bits ^ ((bits >> 31) & max_int); };
-  int largest = 0;
-  asm volatile("redux.sync.max.s32 %0, %1, 0xffffffff;" : "=r"(largest) : "r"(flip(bit_cast<int>(x))));
-  return bit_cast<float>(flip(largest));
-}
-
 }  // namespace mla::detail::arch

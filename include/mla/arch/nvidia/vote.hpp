@@ -14,6 +14,13 @@ MLA_DEVICE int wave_max(int x) {
   return largest;
 }
 
+/// For values that are not NaN. Floats have the order of integers once the magnitude bits of the negative
+/// ones are flipped.
+MLA_DEVICE float wave_max(float x) {
+  const auto flip = [](int bits) { return bits ^ ((bits >> 31) & max_int); };
+  return bit_cast<float>(flip(wave_max(flip(bit_cast<int>(x)))));
+}
+
 /// sync_threads(). Returns whether `x` holds in any of the threads.
 template <int Threads>
 MLA_DEVICE bool sync_and_any(int id, bool x) {

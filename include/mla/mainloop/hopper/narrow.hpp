@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "mla/arch/nvidia/vote.hpp"
 #include "mla/mainloop/hopper/narrow_scores.hpp"
 #include "mla/mainloop/hopper/narrow_values.hpp"
 #include "mla/mainloop/hopper/pipeline.hpp"
