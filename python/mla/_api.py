@@ -145,22 +145,27 @@ def validate(
     *,
     qo_indptr: Tensor | None = None,
     causal: bool = True,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
     shard: ContextShard | None = None,
 ) -> None:
     """Reads the tables, waiting for the stream, and raises a ValueError that names the first corrupt entry.
 
-    `decode` never follows such an entry, but it cannot raise: it gives that request NaN.
+    `decode` never follows such an entry, but it cannot raise: it gives that request NaN. This also names a
+    request that `num_splits` or `batch_invariant` leaves in parts of more than 2^20 tokens, where accuracy suffers.
     """
     first, q_rope = _query_parts(q)
     paging, _, *tables = _tables(cache, pages)
+    if num_splits is not None:
+        _expect_splits(num_splits)
     rank, ranks, shard_lengths = (0, 1, None) if shard is None else _expect_shard(shard)
     run, empty, out_layout, _ = _ops.traceable_kernel(first, cache._layout, paging, None, "accurate")
     out = empty(*out_layout)  # checked, not written
     # fmt: off
     run(
         first, q_rope, None, *cache._tensors, *tables, qo_indptr,
-        out, None, None, shard_lengths, rank, ranks, 1.0, 0.0, causal, 1,
-        False, False, True,
+        out, None, None, shard_lengths, rank, ranks, 1.0, 0.0, causal, num_splits or 0,
+        batch_invariant, False, True,
     )
     # fmt: on
 

@@ -192,3 +192,15 @@ def test_a_corrupt_page_id_spoils_one_request_and_validate_names_it():
     assert_close(out[[0, 1, 3]], wanted[[0, 1, 3]])
     with pytest.raises(ValueError, match=r"pages.indices\[7\] of request 2"):
         mla.validate(*arguments)
+
+
+@pytest.mark.parametrize(("options", "parts"), [({"num_splits": 2}, 2), ({"batch_invariant": True}, 32)])
+def test_validate_names_a_request_whose_parts_are_too_long(options, parts):
+    batch, longest = Batch(lengths=(1, 1)), parts << 20
+    table = torch.zeros(2, longest // 16 + 1, dtype=torch.int32, device=DEVICE)
+    arguments = (batch.q, mla.Cache(batch.rows), mla.BlockTable(table, lengths := ints([5, longest])))
+    mla.validate(*arguments, **options)
+    lengths[1] += 1
+    mla.validate(*arguments)
+    with pytest.raises(ValueError, match=r"^num_splits of request 1: must leave at most 2\^20 tokens in each part"):
+        mla.validate(*arguments, **options)

@@ -198,7 +198,8 @@ def test_quantize(fault, kind, message):
 
 def test_validate_refuses_what_decode_refuses():
     batch, tried = Batch(), 0
-    sound = {"q": batch.q, "cache": mla.Cache(batch.rows), "pages": batch.page_list, "qo_indptr": None, "shard": None}
+    sound = {"q": batch.q, "cache": mla.Cache(batch.rows), "pages": batch.page_list}
+    sound |= dict.fromkeys(["qo_indptr", "num_splits", "shard"])
     for fault, kind, message in DECODE_FAULTS:
         if (changes := fault(batch)).keys() <= sound.keys():
             tried += 1

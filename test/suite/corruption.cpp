@@ -15,6 +15,8 @@ MLA_SUITE(CorruptPageList, c.paging == table::page_list);
 MLA_SUITE(CorruptLastPage, c.paging == table::page_list && c.page_size != 1);
 MLA_SUITE(CorruptBlockTable, c.paging == table::block_table);
 MLA_SUITE(CorruptOffsets, !c.sparse());
+MLA_SUITE(LongParts, !c.sparse() && c.page_size == dynamic && c.splits == dynamic);
+MLA_SUITE(LongSparseParts, c.sparse() && c.splits == 1);
 
 spec victims() { return {.lengths = {20, 70, 5}, .queries = {1, 2, 1}, .finite_outputs = true}; }
 
@@ -172,6 +174,57 @@ TEST_P(CorruptOffsets, ShardLengthsChangeOnlyTheirOwnMask) {
         at("shard.lengths", 1, 1) + (possible ? "must deal this rank as many tokens as its page table lists"
                                               : "must be from 0 to 2^30")));
   }
+}
+
+constexpr int longest_part = 1 << 20;
+
+std::string too_long(int request) {
+  return "splits of request " + std::to_string(request) + ": must leave at most 2^20 tokens in each part";
+}
+
+TEST_P(LongParts, AreNamedByValidate) {
+  // validate reads no row, so the pool may claim pages that are each as long as a part.
+  const problem small = make({.lengths = {1, 1}});
+  const auto verdict = [&](int length, int splits, bool batch_invariant, int last_id = 0) {
+    const int pages = detail::ceil_div(length, longest_part);
+    ints ids(1 + pages);
+    ids.back() = last_id;
+    const buffer entries = uploaded(ids);
+    const buffer rows = uploaded(ints(2 * static_cast<std::size_t>(pages), last_id));
+    const buffer sizes = uploaded(ints{0, 1, 1 + pages, 1, length - ((pages - 1) * longest_part), 0, length});
+    const auto* words = sizes.device<std::int32_t>();
+    arguments args = small.on_device();
+    args.page_size = longest_part;
+    args.page_list = {words, entries.device<std::int32_t>(), 1 + pages, words + 3};
+    args.block_table = {rows.device<std::int32_t>(), pages, pages, words + 5};
+    args.splits = splits;
+    args.batch_invariant = batch_invariant;
+    return config().call(entry::validate, args, small.stream());
+  };
+  struct cut {
+    int splits;
+    bool batch_invariant;
+    int parts;
+  };
+  for (const auto& [splits, batch_invariant, parts] :
+       {cut{1, false, 1}, cut{7, false, 7}, cut{7, true, 7}, cut{automatic, true, 32}}) {
+    EXPECT_EQ(verdict(parts * longest_part, splits, batch_invariant).message(), "success");
+    const status refused = verdict((parts * longest_part) + 1, splits, batch_invariant);
+    EXPECT_EQ(refused.message(), too_long(1));
+    EXPECT_EQ(refused.code, status_code::invalid_argument);
+  }
+  EXPECT_EQ(verdict(1 << 26, automatic, false).message(), "success");
+  EXPECT_EQ(verdict(longest_part + 1, 1, false, -1).code, status_code::invalid_table);
+}
+
+TEST_P(LongSparseParts, AreNamedByValidate) {
+  const problem small = make({.lengths = {1}});
+  const buffer slots = uploaded(ints(longest_part + 1, -1));
+  arguments args = small.on_device();
+  args.top_k = {slots.device<std::int32_t>(), longest_part, 0};
+  EXPECT_EQ(config().call(entry::validate, args, small.stream()).message(), "success");
+  ++args.top_k.k;
+  EXPECT_EQ(config().call(entry::validate, args, small.stream()).message(), too_long(0));
 }
 
 }  // namespace

@@ -74,6 +74,12 @@ MLA_HOST_DEVICE constexpr int page_size_of(const decode_args<Config>& args) {
   return constant_or<Config::page_size>(args.cache.page_size);
 }
 
+/// The most parts that a request has if it is cut by its own length alone, or else `automatic`.
+template <class Config>
+constexpr int own_parts_limit(const decode_args<Config>& args) {
+  return args.batch_invariant && args.splits == automatic ? default_invariant_parts : args.splits;
+}
+
 MLA_HOST_DEVICE float scale_or_one(const float* scale) { return scale != nullptr ? *scale : 1.0F; }
 
 }  // namespace detail

@@ -15,12 +15,6 @@ namespace mla::detail::host {
 /// With automatic splits, no piece is more than this fraction of the batch's work.
 inline constexpr int shares = 128;
 
-/// The most parts that a request has if it is cut by its own length alone, or else 0.
-template <class Config>
-constexpr int own_parts_limit(const decode_args<Config>& args) {
-  return args.batch_invariant && args.splits == automatic ? default_invariant_parts : args.splits;
-}
-
 /// The rows of the workspace.
 template <class Config>
 constexpr std::int64_t partial_rows(const decode_args<Config>& args) {
@@ -66,7 +60,7 @@ class schedule {
         for (; drawn < passed + pieces; drawn = next++)
           body(piece_of(current, drawn - passed, used_partials));
         passed += pieces;
-        if (parts > 1 && limit_ == 0) used_partials += parts * rows_of(current);
+        if (parts > 1 && limit_ == 0) used_partials += parts * current.rows;
       }
     };
     const auto count = static_cast<int>(std::min<std::int64_t>(thread_count(threads), useful_threads_));
@@ -79,8 +73,7 @@ class schedule {
   static constexpr int thread_cost = 256;
   static constexpr std::int64_t max_work = std::int64_t{1} << 62;  // only corrupt offsets come near it
 
-  [[nodiscard]] int rows_of(const request& current) const { return current.queries * args_.heads; }
-  [[nodiscard]] int tiles_of(const request& current) const { return ceil_div(rows_of(current), tile_rows); }
+  static int tiles_of(const request& current) { return ceil_div(current.rows, tile_rows); }
 
   [[nodiscard]] int parts_of(const request& current) const {
     const auto wanted = static_cast<int>(ceil_div<std::int64_t>(current.tokens.length, part_tokens_));
@@ -91,7 +84,7 @@ class schedule {
   [[nodiscard]] piece piece_of(const request& current, std::int64_t number, int used_partials) const {
     piece result{.request = current};
     result.first_row = static_cast<int>(number % tiles_of(current)) * tile_rows;
-    result.rows = std::min(rows_of(current) - result.first_row, tile_rows);
+    result.rows = std::min(current.rows - result.first_row, tile_rows);
     result.part = static_cast<int>(number / tiles_of(current));
     result.parts = parts_of(current);
     const std::int64_t length = current.tokens.length;
@@ -101,7 +94,7 @@ class schedule {
     // Corrupt offsets can give two requests the same query tokens, so a running count could pass the end of a
     // workspace that is sized by the tokens.
     const int first = limit_ == 0 ? used_partials : current.first_query * args_.heads * limit_;
-    result.partials.stride = rows_of(current);
+    result.partials.stride = current.rows;
     result.partials.first = first + result.first_row;
     result.partials.second = result.partials.first + result.partials.stride;
     return result;

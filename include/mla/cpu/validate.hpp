@@ -10,7 +10,8 @@
 namespace mla::cpu {
 
 /// Applies the rules of `check`, except those for the workspace, and then reads the offsets, lengths and page
-/// ids that `decode` would read. Names the first request and entry at fault. It needs only one thread.
+/// ids that `decode` would read. Names the first request and entry at fault, or else the first request
+/// that is too long for its `splits`. It needs only one thread.
 template <class Config>
 status validate(const decode_args<Config>& args, int threads = automatic) {
   if (const status checked = detail::check_threads(threads); !checked.ok()) return checked;
@@ -18,7 +19,7 @@ status validate(const decode_args<Config>& args, int threads = automatic) {
     std::memcpy(host, source, bytes);
     return status{};
   };
-  return detail::validate_tables(args, copy, nullptr);
+  return detail::validate_tables(args, detail::max_splits, copy, nullptr);
 }
 
 }  // namespace mla::cpu

@@ -149,8 +149,7 @@ inline status check_pages(const top_k& pages, int batch) {
 template <class Config>
 constexpr status check_sizes(const decode_args<Config>& args) {
   check_config<Config>();
-  const int most_parts =
-      args.splits == automatic && args.batch_invariant ? default_invariant_parts : args.splits;
+  const int most_parts = own_parts_limit(args);
   return first_failure({
       require(args.batch >= 0 && args.batch <= max_output_rows, "batch", "must be from 0 to 2^30"),
       require(args.tokens >= 0, "tokens", "must not be negative"),

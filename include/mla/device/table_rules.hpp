@@ -137,8 +137,20 @@ inline void validate_queries(table_checker& checker, const std::int32_t* qo_indp
   }
 }
 
+/// The accuracy contract holds for parts of up to this many tokens. Beyond it the fp32 sums drift.
+inline constexpr std::int64_t max_part_tokens = 1 << 20;
+
+/// The longest request that the arguments cut finely enough, on a back end that merges up to `most_parts`.
+/// Automatic splits go by the device and the whole batch, and set no limit of their own.
 template <class Config>
-status validate_tables(const decode_args<Config>& args, table_checker::copy_function copy, void* context) {
+constexpr std::int64_t longest_accurate_request(const decode_args<Config>& args, int most_parts) {
+  const int parts = own_parts_limit(args);
+  return parts == automatic ? max_length : max_part_tokens * std::min(parts, most_parts);
+}
+
+template <class Config>
+status validate_tables(const decode_args<Config>& args, int most_parts, table_checker::copy_function copy,
+                       void* context) {
   if (const status checked = check_arguments(args); !checked.ok()) return checked;
   table_checker checker(copy, context);
   validate_queries(checker, args.qo_indptr, args.batch, args.tokens);
@@ -146,7 +158,12 @@ status validate_tables(const decode_args<Config>& args, table_checker::copy_func
   const context_shard& shard = args.shard;
   const bool sharded = shard.ranks > 1 && args.causal && !paging_of<Config>::per_query_token;
   table_checker::array whole_lengths(checker, "shard.lengths", shard.lengths, args.batch);
-  const auto validate_shard = [&](int request, std::int64_t length) {
+  status too_long;
+  const auto validate_length = [&](int request, std::int64_t length) {
+    if (too_long.ok() && length > longest_accurate_request(args, most_parts)) {
+      too_long = {status_code::invalid_argument, "splits", "must leave at most 2^20 tokens in each part",
+                  request};
+    }
     if (!sharded) return;
     // The whole request ends after this rank's last token and before its next.
     const std::int64_t next = (length * shard.ranks) + shard.rank;
@@ -154,8 +171,8 @@ status validate_tables(const decode_args<Config>& args, table_checker::copy_func
     whole_lengths.expect(request, next - shard.ranks + 1, next, request,
                          "must deal this rank as many tokens as its page table lists");
   };
-  validate_pages(checker, args.pages, args.batch, {args.cache.pages, args.cache.page_size}, validate_shard);
-  return checker.result();
+  validate_pages(checker, args.pages, args.batch, {args.cache.pages, args.cache.page_size}, validate_length);
+  return first_failure({checker.result(), too_long});  // corruption is the graver of the two
 }
 
 }  // namespace mla::detail

@@ -9,14 +9,14 @@
 namespace mla {
 
 /// Applies the rules of `check`, except those for the workspace, and then reads the offsets, lengths and page
-/// ids that `decode` would read. Names the first request and entry at fault. It waits for the stream, so it
-/// is for debugging and cannot be captured in a graph.
+/// ids that `decode` would read. Names the first request and entry at fault, or else the first request
+/// that is too long for its `splits`. It waits for the stream, so it cannot be captured in a graph.
 template <class Config>
 status validate(const decode_args<Config>& args, stream queue = nullptr) {
   const auto copy = [](void* host, const void* source, std::size_t bytes, void* context) {
     return detail::arch::copy_to_host(host, source, bytes, static_cast<stream>(context));
   };
-  return detail::validate_tables(args, copy, queue);
+  return detail::validate_tables(args, detail::most_merged_parts, copy, queue);
 }
 
 }  // namespace mla

@@ -11,6 +11,7 @@
 #include <exception>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "argument.hpp"
 #include "mla/core/status.hpp"
@@ -39,10 +40,11 @@ inline bool get_device(int& /*index*/) { return true; }
 inline bool set_device(int /*index*/) { return true; }
 #endif
 
-inline void raise_unless_ok(const status& result) {
+inline void raise_unless_ok(status result) {
   if (result.ok()) return;
   const bool callers_fault =
       result.code == status_code::invalid_argument || result.code == status_code::invalid_table;
+  if (std::string_view(result.argument) == "splits") result.argument = "num_splits";
   throw error{callers_fault ? "ValueError" : "RuntimeError", result.message()};
 }
 
