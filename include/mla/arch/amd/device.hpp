@@ -44,7 +44,6 @@ MLA_DEVICE int from_lane(int x, int lane) {
 }
 
 MLA_DEVICE int fresh_lane() { return opaque(lane_index()) & (wave_size - 1); }
-MLA_DEVICE bool any(bool x) { return any_lane(x); }
 MLA_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 
 template <half_float T>

@@ -132,7 +132,7 @@ MLA_DEVICE void mark_step() { asm volatile("; end of a step"); }
 /// x of the first active lane, in a scalar register.
 MLA_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 
-MLA_DEVICE bool any_lane(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
+MLA_DEVICE bool any(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
 
 /// ds_bpermute_b32: x of lane `byte_address` / 4.
 MLA_DEVICE std::uint32_t read_lane_at(int byte_address, std::uint32_t x) {

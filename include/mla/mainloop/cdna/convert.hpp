@@ -153,7 +153,7 @@ MLA_DEVICE vec<words<2>, N> expand_doubled(const words<N>& stored) {
     held[w] = widen_word<bf16>(stored[w]);
     carries |= (stored[w] & 0x7F7F7F7FU) + 0x01010101U;
   }
-  if (arch::any_lane((carries & 0x80808080U) != 0)) {
+  if (arch::any((carries & 0x80808080U) != 0)) {
     arch::rare_path<rare::largest_code>();
     MLA_UNROLL
     for (int w = 0; w < N; ++w) {

@@ -49,8 +49,8 @@ struct key_reader {
 /// The keys of a wave's blocks, in the order of their use: block by block, and run by run of the latent part.
 /// A block's rope part comes with its first run.
 ///
-/// Little else hides the latency of LDS, and the compiler left alone puts each read
-/// just before its use. So this reads some runs ahead, and holds the compiler to that.
+/// Little else hides the latency of LDS, and the compiler left alone puts each read just before its use. So
+/// this reads some runs ahead, and holds the compiler to that.
 template <class Layout>
 class key_stream {
   using latent_reader = key_reader<typename Layout::latent>;

@@ -53,7 +53,7 @@ struct mainloop<Config, Target, Rows> {
   /// Estimates, not measurements. A token takes as long as its bytes do to arrive, or in a wide tile as its
   /// products do. A piece costs three round trips to memory, about as long as a CU needs to read 72 KiB, and
   /// a partial is written once and read once.
-  static constexpr int token_bytes = max(layout::row::bytes, Rows* Config::latent / 32);
+  static constexpr int token_bytes = max(layout::row::bytes, Config::latent / 32 * Rows);
   static constexpr loop_costs costs{.granule_log2 = 5,
                                     .piece = 72 * 1024 / token_bytes,
                                     .cut = 2 * Rows * Config::latent * int{sizeof(float)} / token_bytes,
@@ -112,7 +112,7 @@ struct mainloop<Config, Target, Rows> {
   MLA_DEVICE static void run_crew(State mine, Pieces& pieces, Body& body) {
     while (true) {
       piece current;
-      if (!arch::any_lane(pieces.next(current))) return;
+      if (!arch::any(pieces.next(current))) return;
       pieces.rest = cdna::in_scalar_registers(pieces.rest);
       pieces.rest.ready = {};
       body(mine, cdna::in_scalar_registers(current));

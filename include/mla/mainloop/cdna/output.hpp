@@ -48,7 +48,7 @@ class output_strip {
   MLA_DEVICE void rescale(const row_maxima& maxima) {
     MLA_UNROLL
     for (int group = 0; group < Layout::row_groups; ++group) {
-      if (!arch::any_lane(maxima[group] != softmax_[group].max)) continue;
+      if (!arch::any(maxima[group] != softmax_[group].max)) continue;
       arch::rare_path<rare::rescale_output>();
       const float factor = softmax_[group].raise(maxima[group]);
       MLA_UNROLL

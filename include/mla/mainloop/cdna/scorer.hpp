@@ -97,7 +97,7 @@ class scorer {
   MLA_DEVICE void raise_maxima(scores& scored, int first) const {
     if (!takes_part()) return;
     // Later rows see no fewer tokens than earlier ones.
-    if (!paging_of<config>::per_query_token && arch::any_lane(first + Layout::tokens > visible_[0])) {
+    if (!paging_of<config>::per_query_token && arch::any(first + Layout::tokens > visible_[0])) {
       arch::rare_path<rare::causal_mask>();
       hide_later_tokens(scored, first);
     }
@@ -109,7 +109,7 @@ class scorer {
       exceeded |= !tolerated(largest[g], g);
     }
     if constexpr (lazy) {
-      if (!arch::any_lane(exceeded)) return;
+      if (!arch::any(exceeded)) return;
       arch::rare_path<rare::raise_maxima>();
     }
     MLA_UNROLL
@@ -283,7 +283,7 @@ class scorer {
       bool raised = false;
       MLA_UNROLL
       for (int g = 0; g < groups; ++g) raised |= maxima[g] != softmax_[g].max;
-      if (!arch::any_lane(raised)) return;
+      if (!arch::any(raised)) return;
       arch::rare_path<rare::rescale_sums>();
     }
     MLA_UNROLL

@@ -94,7 +94,7 @@ inline int uniform(int x) {
   return x;
 }
 
-inline bool any_lane(bool x) {
+inline bool any(bool x) {
   const bool* all = sim::gather("a ballot", x);
   return std::find(all, all + sim::lanes, true) != all + sim::lanes;
 }
