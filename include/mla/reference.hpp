@@ -137,6 +137,7 @@ inline std::vector<reference::row> attend(const call& args, const head_group& gr
 }
 
 inline std::vector<reference::row> attend(const call& args, int token) {
+  if (token < 0 || token >= args.tokens) return {};
   int request = 0;
   while (request < args.batch && query_tokens(args, request).end <= token) ++request;
   return attend(args, {request, token, 0, args.heads}, visible_slots(args, request, token));
@@ -269,7 +270,8 @@ inline reference::verdict judge(const call& args, reference::data values, std::s
 
 namespace mla::reference {
 
-/// The result for one query token of q, a row per head. Reads neither args.out nor args.lse.
+/// The result for one query token of q, a row per head, or no rows if q has no such token. Reads neither
+/// args.out nor args.lse.
 template <class Config>
 std::vector<row> attend(const decode_args<Config>& args, int token) {
   return detail::oracle::attend(detail::oracle::describe(args), token);

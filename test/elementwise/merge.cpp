@@ -172,6 +172,7 @@ TEST_F(Merge, RefusesBadArgumentsAndWritesNothing) {
   EXPECT_TRUE(refuses(with([](auto& a) { a.part_stride = 0; }), "part_stride"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.lses.data = nullptr; }), "lses"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.lses.part_stride = 0; }), "lses.part_stride"));
+  EXPECT_TRUE(refuses(with([](auto& a) { a.lses.token_stride = 0; }), "lses.token_stride"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.out.inner_stride = 0; }), "out"));
   EXPECT_TRUE(refuses(with([&](auto& a) { a.lse = lses.device<float>(); }), "lse"));
   EXPECT_TRUE(out.is_poison());

@@ -167,6 +167,13 @@ TEST(Judge, HoldsTheFastPrecisionToItsOwnBounds) {
   EXPECT_TRUE(starts_with(problem.failure(), "request 0, token 0, head 0: lse"));
 }
 
+TEST(Reference, HasNoRowsForATokenOutsideQ) {
+  const solved<small_rows> problem;
+  EXPECT_EQ(reference::attend(problem.args, 2).size(), 2U);
+  EXPECT_TRUE(reference::attend(problem.args, 3).empty());
+  EXPECT_TRUE(reference::attend(problem.args, -1).empty());
+}
+
 TEST(Cpu, OneThreadAllocatesNothing) {
   solved<small_rows> problem;
   ASSERT_TRUE(cpu::workspace_size(problem.args, problem.args.workspace_bytes).ok());

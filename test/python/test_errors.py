@@ -31,6 +31,7 @@ DECODE_FAULTS = [
     (lambda b: {"q": (b.q[..., :512], b.q[:3, :, 512:])}, ValueError, "q.rope: expected shape [4, 16, 64] (tokens, heads, rope), got [3, 16, 64]"),
     (lambda b: {"q": (b.q[..., :512], b.q[..., 512:].half())}, TypeError, "q.rope: expected dtype bfloat16, got float16"),
     (lambda b: {"q": b.q[:3], "qo_indptr": None}, ValueError, "q: expected the same number of tokens for each of 4 requests"),
+    (lambda b: {"pages": mla.PageList(ints([0]), ints([])), "qo_indptr": None}, ValueError, "for each of 0 requests, or else qo_indptr, got 4 tokens"),
     (lambda b: {"cache": b.rows}, TypeError, "cache: expected an mla.Cache, got Tensor"),
     (lambda b: {"cache": mla.Cache((b.rows[..., :512], b.rows[:2, :, 512:]))}, ValueError, "cache.rope: expected shape [25, 16, 64]"),
     (lambda b: {"cache": mla.Cache(b.rows, randn(2, dtype=torch.float32))}, ValueError, "cache.scale: expected one value, got shape [2]"),

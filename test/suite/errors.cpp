@@ -161,6 +161,10 @@ TEST_P(Refusals, Tables) {
   if (!config().sparse()) {
     expect_refusal("tokens: must be a multiple of batch where qo_indptr is null",
                    [](arguments& a) { a.qo_indptr = nullptr; });
+    expect_refusal("tokens: must be a multiple of batch where qo_indptr is null", [](arguments& a) {
+      a.qo_indptr = nullptr;
+      a.batch = 0;
+    });
     expect_refusal("qo_indptr" + aligned, [](arguments& a) { shift(a.qo_indptr, 2); });
     expect_refusal("shard.lengths" + null, [](arguments& a) { a.shard.lengths = nullptr; });
     expect_refusal("shard.lengths" + aligned, [](arguments& a) { shift(a.shard.lengths, 2); });

@@ -167,14 +167,19 @@ constexpr status check_sizes(const decode_args<Config>& args) {
   });
 }
 
+/// Tokens with no request do not count as padding, or a forgotten `batch` would give zeros and success.
+template <class Config>
+constexpr bool shares_tokens_evenly(const decode_args<Config>& args) {
+  return args.batch == 0 ? args.tokens == 0 : args.tokens % args.batch == 0;
+}
+
 template <class Config>
 status check_queries(const decode_args<Config>& args) {
   constexpr bool sparse = paging_of<Config>::per_query_token;
-  const bool even = args.batch == 0 || args.tokens % args.batch == 0;
   return first_failure({
       require(!sparse || args.batch == args.tokens, "batch", "must equal tokens with top_k paging"),
       require(!sparse || args.qo_indptr == nullptr, "qo_indptr", "must be null with top_k paging"),
-      require(even || args.qo_indptr != nullptr, "tokens",
+      require(shares_tokens_evenly(args) || args.qo_indptr != nullptr, "tokens",
               "must be a multiple of batch where qo_indptr is null"),
       check_array(args.qo_indptr, false, "qo_indptr"),
       check_rows(args.q.latent, args.tokens, args.heads, "q.latent"),

@@ -111,6 +111,8 @@ status check_arguments(const merge_args<T>& args) {
               "part_stride", "must be a multiple of 16 bytes, and not 0"),
       check_array(args.lses.data, reads, "lses"),
       require(!reads || args.parts == 1 || args.lses.part_stride != 0, "lses.part_stride", "must not be 0"),
+      require(!reads || args.tokens == 1 || args.lses.token_stride != 0, "lses.token_stride",
+              "must not be 0"),
       require(args.lse_base == lse_base::e || args.lse_base == lse_base::two, "lse_base", "must be e or two"),
       check_rows(args.out, args.tokens, args.heads, "out"),
       require(rows_are_disjoint(args.out, args.tokens, args.heads, args.width), "out",

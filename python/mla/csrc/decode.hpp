@@ -69,7 +69,7 @@ void decode(call& from) {
   args.cache = read_cache<Config, access::read>(from);
   args.batch = read_pages(from, args.pages, args.tokens);
   args.qo_indptr = from.optional_tensor("qo_indptr").array<std::int32_t>({args.batch + 1}, "batch + 1");
-  if (args.qo_indptr == nullptr && args.batch > 0 && args.tokens % args.batch != 0) {
+  if (args.qo_indptr == nullptr && !detail::shares_tokens_evenly(args)) {
     throw error{"ValueError", "q: expected the same number of tokens for each of " +
                                   std::to_string(args.batch) + " requests, or else qo_indptr, got " +
                                   std::to_string(args.tokens) + " tokens"};
