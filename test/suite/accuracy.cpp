@@ -16,6 +16,7 @@ number fp8_number(format type) { return type == format::fp8_e4m3fnuz ? number::e
 MLA_SUITE(NormalData, true);
 MLA_SUITE(HardData, !c.fast);
 MLA_SUITE(OneRow, !c.fast && c.heads == dynamic);
+MLA_SUITE(WideRange, !c.fast && c.query == format::bf16 && c.output == format::bf16);
 MLA_SUITE(FastPrecision, c.fast);
 MLA_SUITE(V32Cache, c.cache == format::ds_v32 && !c.logit_cap);
 MLA_SUITE(Fp8Cache, is_fp8(c.cache) || c.cache == format::ds_v32);
@@ -163,6 +164,23 @@ TEST_P(HardData, RowsOfVeryDifferentSizes) {
     }
   };
   EXPECT_TRUE(make({.lengths = {150, 2}, .sm_scale = 0.02F, .edit_row = edit_row}).decodes_right());
+}
+
+TEST_P(WideRange, HugeAndTinyValues) {
+  // The kernels scale their operands by large powers of two, which must leave room for the stated range.
+  for (const int exponent : {27, -27}) {
+    const int row_exponent = is_fp8(config().cache) ? 0 : exponent;
+    const auto times = [](int power, std::span<float> values) {
+      for (float& value : values) value = std::ldexp(value, power);
+    };
+    EXPECT_TRUE(make({.lengths = {150, 2},
+                      .queries = {1, 4},
+                      .sm_scale = std::ldexp(0.1F, -exponent - row_exponent),
+                      .edit_query = [=](int, int, int, std::span<float> values) { times(exponent, values); },
+                      .edit_row = [=](int, int, std::span<float> values) { times(row_exponent, values); }})
+                    .decodes_right())
+        << "2^" << exponent;
+  }
 }
 
 /// Code number `index`, or 0 in place of a NaN.
