@@ -1,6 +1,7 @@
 """The checks that choose a config. Those that guard memory are in csrc/, where they cost no host time."""
 
 from collections.abc import Collection
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -49,6 +50,6 @@ def as_scale(name: str, scale: Tensor | float | None, like: Tensor) -> Tensor | 
     """Kernels read scales on the device, so a number becomes a tensor."""
     if scale is None or isinstance(scale, Tensor):
         return scale
-    if not isinstance(scale, (int, float)):
+    if not isinstance(scale, (int, float, Real)):
         raise TypeError(f"{name}: expected a tensor or a number, got {type(scale).__name__}")
-    return like.new_full((1,), scale, dtype=torch.float32)
+    return like.new_full((1,), float(scale), dtype=torch.float32)

@@ -92,7 +92,7 @@ class Cache:
         It may also be the three parts of those rows: (e4m3fn latent, float32 scales, bf16 rope).
         """
         cache = object.__new__(cls)
-        if isinstance(rows, tuple) and len(rows) == 3:
+        if isinstance(rows, (tuple, list)) and len(rows) == 3:
             codes, scales, rope_rows = rows
             _expect_bytes("cache", codes)
             scales_name = "cache.block_scales"

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from reference import (
@@ -96,6 +97,12 @@ def test_fp8_with_scales(q_dtype, dtype):
     batch.check(out, lse, q=q.double() / 2, rows=rows.double() / 8)
 
 
+def test_numpys_scalars_are_numbers():
+    batch, half = Batch(), np.float32(0.5)
+    result = batch.decode(cache=mla.Cache(batch.rows, half), q_scale=half, sm_scale=half, num_splits=np.int64(2))
+    batch.check(*result, q=batch.q / 2, rows=batch.rows / 2, sm_scale=0.5)
+
+
 @pytest.mark.gpu
 def test_fast_precision():
     batch = Batch()
@@ -118,7 +125,7 @@ def test_top_k_over_ds_v32(in_parts):
     q, rows = randn(3, 16, 576), ds_v32_rows(randn(8, 16, 576))
     slots = torch.stack([torch.randperm(128, device=DEVICE) for _ in range(3)]).int()[:, :50]
     slots[0, ::3], slots[2] = -1, -1
-    parts = (rows[..., :512], rows[..., 512:528].view(torch.float32).clone(), rows[..., 528:].view(torch.bfloat16))
+    parts = [rows[..., :512], rows[..., 512:528].view(torch.float32).clone(), rows[..., 528:].view(torch.bfloat16)]
     cache = mla.Cache.ds_v32(parts if in_parts else rows)
     out, lse = mla.decode(q, cache, mla.TopK(slots), sm_scale=SM_SCALE, return_lse=True)
     values = ds_v32_values(rows).flatten(0, 1)

@@ -48,6 +48,30 @@ inline void raise_unless_ok(status result) {
   throw error{callers_fault ? "ValueError" : "RuntimeError", result.message()};
 }
 
+/// What Python passed, as far as the FFI tells.
+inline const char* kind_of(const TVMFFIAny& value) {
+  switch (value.type_index) {
+    case kTVMFFINone:
+      return "None";
+    case kTVMFFIBool:
+      return "bool";
+    case kTVMFFIInt:
+      return "int";
+    case kTVMFFIFloat:
+      return "float";
+    case kTVMFFIRawStr:
+    case kTVMFFISmallStr:
+    case kTVMFFIStr:
+      return "str";
+    case kTVMFFITensor:
+      return "Tensor";
+    case kTVMFFIArray:
+      return "a list or tuple";
+    default:
+      return "another kind of object";
+  }
+}
+
 /// Hands out the arguments in the order in which _ops.py passes them. On the CPU, the number of threads comes
 /// first. The first tensor's device is current from when it is read until the call ends.
 class call {
@@ -67,7 +91,7 @@ class call {
   argument optional_tensor(const char* name) {
     const TVMFFIAny& value = next();
     if (value.type_index == kTVMFFINone) return {name, nullptr};
-    if (value.type_index != kTVMFFITensor) refuse(name, "a tensor");
+    if (value.type_index != kTVMFFITensor) refuse(name, "a tensor", value);
     const DLTensor* tensor = TVMFFITensorGetDLTensorPtr(value.v_obj);
     const argument result(name, tensor);
     if (first_tensor_ == nullptr) enter(name, tensor->device);
@@ -86,17 +110,21 @@ class call {
 
   int integer(const char* name) {
     const TVMFFIAny& value = next();
-    if (!is_integer(value)) refuse(name, "an integer");
+    if (!is_integer(value)) refuse(name, "an integer", value);
     // Every integer has a rule that the clamped value breaks too.
     return static_cast<int>(detail::clamp<std::int64_t>(value.v_int64, -detail::max_int, detail::max_int));
   }
 
-  bool flag(const char* name) { return integer(name) != 0; }
+  bool flag(const char* name) {
+    const TVMFFIAny& value = next();
+    if (!is_integer(value)) refuse(name, "True or False", value);
+    return value.v_int64 != 0;
+  }
 
   float real(const char* name) {
     const TVMFFIAny& value = next();
     if (is_integer(value)) return static_cast<float>(value.v_int64);
-    if (value.type_index != kTVMFFIFloat) refuse(name, "a number");
+    if (value.type_index != kTVMFFIFloat) refuse(name, "a number", value);
     return static_cast<float>(value.v_float64);
   }
 
@@ -120,8 +148,8 @@ class call {
     return value.type_index == kTVMFFIInt || value.type_index == kTVMFFIBool;
   }
 
-  [[noreturn]] static void refuse(const char* name, const char* expected) {
-    throw error{"TypeError", std::string(name) + ": expected " + expected + ", got another kind of object"};
+  [[noreturn]] static void refuse(const char* name, const char* expected, const TVMFFIAny& value) {
+    throw error{"TypeError", std::string(name) + ": expected " + expected + ", got " + kind_of(value)};
   }
 
   const TVMFFIAny& next() {
