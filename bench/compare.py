@@ -16,6 +16,7 @@ import importlib
 import importlib.util
 import itertools
 import math
+import re
 import statistics
 import sys
 import time
@@ -249,6 +250,9 @@ def read_workloads(options: argparse.Namespace) -> list[Workload]:
     if options.grid or not (options.lengths or options.workloads):
         sizes = itertools.product((4, 32, 64, 256), (1024, 8192))
         workloads += [Workload("grid", f"{batch} x {length}", [length] * batch) for batch, length in sizes]
+    for files in (options.lengths, options.workloads):
+        if len({path.stem for path in files}) < len(files):
+            raise ValueError("results go by their file's name, so two files need different ones")
     workloads += [Workload("lengths", path.stem, read_lengths(path)) for path in options.lengths]
     for path in options.workloads:
         for batch, total in read_rows(path, "batch", "total_tokens"):
@@ -261,13 +265,21 @@ def read_workloads(options: argparse.Namespace) -> list[Workload]:
 
 
 def read_lengths(path: Path) -> list[int]:
-    lines = enumerate(path.read_text("utf-8-sig").splitlines(), start=1)
-    return [whole_number(path, number, text) for number, line in lines if (text := line.partition("#")[0].strip())]
+    """A length a line. A spreadsheet's #N/A or #DIV/0! is no comment."""
+    lines = (re.sub(r"#(?!N/A|\S+[!?]$).*", "", line.strip()).strip() for line in read_lines(path))
+    return [whole_number(path, number, text) for number, text in enumerate(lines, start=1) if text]
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return path.read_text("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: expected UTF-8 text; save it as that") from None
 
 
 def read_rows(path: Path, *columns: str) -> list[list[int]]:
     """The named columns of a table whose first line is its header."""
-    lines = path.read_text("utf-8-sig").splitlines() or [""]
+    lines = read_lines(path) or [""]
     header, *rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
     names = [name.strip().lower().replace(" ", "_") for name in header]
     if not set(columns) <= set(names):
@@ -348,8 +360,11 @@ def main() -> None:
     add("--heads", type=positive, default=16)
     add("--replays", type=positive, default=15)
     add("--libraries", nargs="+", choices=installed, default=installed)
-    add("--out", type=Path, default=Path("build/compare"), help="a folder for results.csv and plot.png")
+    add("--out", type=Path, help="a folder for results.csv and plot.png (default: a new one in build/compare)")
     options = parser.parse_args()
+    options.out = options.out or Path("build/compare", time.strftime("%Y%m%d-%H%M%S"))
+    if earlier := [name for name in ("results.csv", "plot.png") if (options.out / name).exists()]:
+        parser.error(f"{options.out / earlier[0]} exists already; give another --out")
     try:
         workloads = read_workloads(options)
         options.out.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The examples and the benchmark, run as a user runs them. Each exits non-zero on a wrong result."""
 
 import csv
+import runpy
 import socket
 import subprocess
 import sys
@@ -69,7 +70,21 @@ def test_compare_checks_prints_and_plots(start, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_compare_refuses_a_thousands_separator(start, tmp_path):
-    (tmp_path / "few.csv").write_text("batch,total_tokens\n2,24,966\n")
-    output = finish(start("bench/compare.py", "--workloads", tmp_path / "few.csv", "--out", tmp_path), status=2)
-    assert "few.csv: line 2: expected 2 columns, got 3" in output
+@pytest.mark.parametrize(
+    ("flags", "name", "content", "message"),
+    [
+        ("--workloads a.csv", "a.csv", b"batch,total_tokens\n2,24,966\n", "a.csv: line 2: expected 2 columns, got 3"),
+        ("--lengths a.txt", "a.txt", b"5 #one\n#N/A\n", "a.txt: line 2: expected a whole number, got '#N/A'"),
+        ("--lengths a.txt", "a.txt", "5".encode("utf-16"), "a.txt: expected UTF-8 text"),
+        ("--lengths a.txt a.csv", "a.txt", b"5", "two files need different ones"),
+        ("--out .", "results.csv", b"earlier", "results.csv exists already"),
+    ],
+)
+def test_compare_refuses(flags, name, content, message, root, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["compare.py", *flags.split()])
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(root / "bench/compare.py"), run_name="__main__")
+    assert message in capsys.readouterr().err
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
