@@ -2,7 +2,10 @@ cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 
 if(METHOD STREQUAL "find_package")
-  find_package(mla ${EXPECTED_VERSION} REQUIRED)
+  find_package(mla 0.0.1 REQUIRED) # a project that names an earlier version must go on building
+  if(NOT mla_VERSION STREQUAL EXPECTED_VERSION)
+    message(FATAL_ERROR "found mla ${mla_VERSION}, not ${EXPECTED_VERSION}")
+  endif()
 elseif(METHOD STREQUAL "add_subdirectory")
   add_subdirectory(${CHECKOUT} mla)
 else()
