@@ -69,6 +69,10 @@ set(MLA_TEST_CONFIGS "" CACHE STRING "Build the suite for only these lines of te
 foreach(backend IN LISTS MLA_BACKENDS)
   mla_add_suite(suite_${backend} ${backend} CONFIGS ${MLA_TEST_CONFIGS})
   mla_add_gtest(suite.${backend} suite_${backend})
+  if(NOT backend STREQUAL "cpu")
+    # These run only where the others are skipped, and CTest lets a skip hide a failure.
+    add_test(NAME suite.${backend}.no_device COMMAND suite_${backend} --gtest_brief=1 --gtest_filter=NoDevice.*)
+  endif()
 endforeach()
 
 if("cpu" IN_LIST MLA_BACKENDS)
