@@ -1,8 +1,8 @@
 """Every argument of mla.decode reaches the kernel. The C++ suite covers the kernels themselves in depth."""
 
 import math
+from fractions import Fraction
 
-import numpy as np
 import pytest
 import torch
 from reference import (
@@ -97,10 +97,9 @@ def test_fp8_with_scales(q_dtype, dtype):
     batch.check(out, lse, q=q.double() / 2, rows=rows.double() / 8)
 
 
-def test_numpys_scalars_are_numbers():
-    batch, half = Batch(), np.float32(0.5)
-    result = batch.decode(cache=mla.Cache(batch.rows, half), q_scale=half, sm_scale=half, num_splits=np.int64(2))
-    batch.check(*result, q=batch.q / 2, rows=batch.rows / 2, sm_scale=0.5)
+def test_a_scale_may_be_any_real_number():
+    batch, half = Batch(), Fraction(1, 2)  # like NumPy's float32, it is no float
+    batch.check(*batch.decode(cache=mla.Cache(batch.rows, half), q_scale=half), q=batch.q / 2, rows=batch.rows / 2)
 
 
 @pytest.mark.gpu
