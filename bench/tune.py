@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 SCRIPT = Path(__file__).resolve().parents[1] / "scripts" / "tune"
 NOISE = 0.02  # a tile must beat the default by more than this
+PATIENCE = 600  # seconds, after which a tile is taken to hang
 
 # The configs of bench/instance.cpp, as a user would write them.
 FAST = "static constexpr mla::precision precision = mla::precision::fast;"
@@ -75,9 +76,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(
             f"--{field}", type=numbers, metavar="A,B", help=f"the tile's {field} to try; 0 is automatic"
         )
-    parser.add_argument("--target", choices=[*SWEEPS, "cpu"], required=True, help="default: the GPU that is here")
+    parser.add_argument("--target", choices=[*SWEEPS, "cpu"], default="cpu", help="default: the GPU that is here")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--jobs", type=int, required=True, help="parallel compilations")
+    parser.add_argument("--jobs", type=int, default=1, help="parallel compilations (default: one a core)")
     # The CPU back end has no tile, so this only exercises the tuner itself.
     parser.add_argument("--rehearse", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
@@ -129,7 +130,10 @@ def build(directory: Path, tiles: Sequence[Tile], jobs: int) -> dict[str, str]:
 
 def measure(program: Path, flags: Sequence[str]) -> float:
     """The geometric mean over the shapes, in microseconds."""
-    done = subprocess.run([str(program), *flags], capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run([str(program), *flags], capture_output=True, text=True, check=False, timeout=PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise TuneError(f"it did not end within {PATIENCE} s") from None
     if done.returncode not in (0, 1):
         raise TuneError(done.stderr.strip().rpartition("error: ")[2] or f"it ended with code {done.returncode}")
     cases = json.loads(done.stdout)["benchmarks"]
@@ -148,6 +152,8 @@ def print_config(options: argparse.Namespace, target: str, times: dict[Tile, flo
         print(f"\n{times[best]:.1f} us against the default's {times[DEFAULT]:.1f} us:\n")
     members = [*CONFIGS[options.config], f"static constexpr mla::tile {target}_tile{best};"]
     print("struct my_config : mla::default_config {", *(f"  {member}" for member in members), "};", sep="\n")
+    if best != DEFAULT:
+        print(f"\nIn Python: mla.decode(..., tile=mla.Tile{tuple(best)})")
 
 
 def tune(options: argparse.Namespace) -> int:

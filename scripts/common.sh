@@ -2,7 +2,7 @@
 # What the scripts share: where things are, and what this machine has.
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
-build_root=${MLA_BUILD_DIR:-$root/build}
+build_root=$(realpath -m "${MLA_BUILD_DIR:-$root/build}")
 jobs=${MLA_JOBS:-$(nproc)}
 rocm=${ROCM_PATH:-/opt/rocm}
 device_libs=${MLA_ROCM_DEVICE_LIBS:-$HOME/.cache/mla/rocm-device-libs}
@@ -15,8 +15,13 @@ die() {
   exit 2
 }
 
-# Prints the comment at the top of the calling script.
-usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
+# offer_help ARGUMENT...: if one asks for it, prints the comment at the top of the calling script and exits.
+offer_help() {
+  [[ " $* " == *" --help "* || " $* " == *" -h "* ]] || return 0
+  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
+  exit
+}
+refuse() { die "unknown argument '$1'; --help lists them"; }
 
 has_rocm() { [[ -x $rocm/llvm/bin/clang++ ]]; }
 
@@ -40,6 +45,9 @@ backend_of() {
     *) echo cpu ;;
   esac
 }
+
+# fp8_of TARGET: the encoding that its matrix units read.
+fp8_of() { [[ $1 == gfx942 ]] && echo fp8_fnuz || echo fp8; }
 
 # configure DIRECTORY PRESET [CMAKE OPTION...]
 configure() {
