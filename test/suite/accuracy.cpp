@@ -1,4 +1,4 @@
-// Hard values and every code of the small types: points 2 and 9 of the contract.
+// Hard values and every code of the small types, against the accuracy bounds.
 #include <algorithm>
 #include <cmath>
 #include <string>

@@ -1,5 +1,4 @@
-// What a call does besides computing: launches, graphs, streams, the workspace and repeatability. These are
-// points 7, 8 and 10 of the contract.
+// What a call does besides computing: launches, graphs, streams, the workspace and repeatability.
 #include <algorithm>
 #include <deque>
 #include <utility>

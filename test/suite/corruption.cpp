@@ -1,4 +1,4 @@
-// Corrupt tables: decode never follows them, and validate names them. Point 11 of the contract.
+// Corrupt tables: decode never follows them, and validate names them, as it does parts that are too long.
 #include <cmath>
 #include <limits>
 

@@ -1,5 +1,4 @@
-// What the host refuses: each broken rule has its own message, and nothing is written. Point 11 of the
-// contract.
+// What the host refuses: each broken rule has its own message, and nothing is written.
 #include <limits>
 #include <type_traits>
 

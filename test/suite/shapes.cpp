@@ -1,4 +1,4 @@
-// Shapes, tables and layouts, on N(0,1) data: points 1 and 3 to 6 of the contract.
+// Shapes, tables and layouts, on N(0,1) data.
 #include "suite/suite.hpp"
 
 namespace mla::test {

@@ -27,9 +27,6 @@ MLA_HOST_DEVICE float to_float(e8m0 x) {
 
 namespace detail {
 
-/// Exact for every finite scale; the NaN becomes infinity.
-MLA_HOST_DEVICE bf16 to_bf16(e8m0 x) { return {static_cast<std::uint16_t>(max(x.bits << 7, 0x40))}; }
-
 using fp4_magnitude = minifloat<1, 1>;
 
 template <>
