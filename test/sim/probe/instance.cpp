@@ -48,8 +48,8 @@ bool try_decode(call_shape shape) {
 
   const std::size_t query_rows = static_cast<std::size_t>(args.tokens) * args.heads;
   const std::size_t cache_rows = static_cast<std::size_t>(tables.pages) * shape.page_size;
-  const std::size_t scale_bytes = layout::inline_scales ? 0 : cache_rows * layout::scale_bytes;
-  const std::size_t row_bytes = (cache_rows * layout::bytes) - scale_bytes;
+  const std::size_t scale_bytes = cache_rows * packed_scale_bytes<config>;
+  const std::size_t row_bytes = cache_rows * packed_row_bytes<config>;
   auto q = poisoned(query_rows * (config::latent + config::rope) * sizeof(config::query));
   auto rows = poisoned(row_bytes);
   auto scales = poisoned(scale_bytes);
