@@ -19,6 +19,9 @@ endforeach()
 
 add_test(NAME compile.hygiene COMMAND ${CMAKE_COMMAND} -DINCLUDE=${include} -P ${CMAKE_CURRENT_SOURCE_DIR}/hygiene.cmake)
 
+add_test(NAME compile.no_exceptions_or_rtti
+         COMMAND ${compiler_cpu} -fno-exceptions -fno-rtti ${PROJECT_SOURCE_DIR}/test/packaging/consumer/main.cpp)
+
 add_test(NAME compile.fast_math COMMAND ${compiler_cpu} -ffast-math -include mla/mla.hpp ${empty})
 set_tests_properties(compile.fast_math PROPERTIES PASS_REGULAR_EXPRESSION "error[^\n]*add -fno-finite-math-only")
 

@@ -1,6 +1,6 @@
 # cmake -DINCLUDE=<directory> -P hygiene.cmake
-# Fails if a header defines a macro without the library's prefix, declares anything outside namespace mla, or includes
-# a layer that comes after its own.
+# Fails if a header defines a macro without the library's prefix, declares anything outside namespace mla, includes a
+# layer that comes after its own, prints, throws or exits, or has assembly or a GPU builtin outside arch/.
 cmake_minimum_required(VERSION 3.25)
 set(layers core arch format paging elementwise mainloop block kernel device cpu reference)
 
@@ -15,6 +15,14 @@ foreach(header IN LISTS headers)
   list(FILTER definitions EXCLUDE REGEX "define +MLA_")
   if(definitions)
     message(SEND_ERROR "${header} leaks a macro:${definitions}")
+  endif()
+
+  string(REGEX REPLACE "//[^\n]*" "" code "${text}")
+  if(code MATCHES "[^a-z_](throw[ ;]|(f?printf|f?puts|exit|abort|terminate|assert)\\(|std::c(out|err))")
+    message(SEND_ERROR "${header} prints, throws or exits: ${CMAKE_MATCH_1}")
+  endif()
+  if(NOT header MATCHES "^mla/arch/" AND code MATCHES "[^a-z_](asm[ (]|__builtin_amdgcn|__shfl|__sync|threadIdx|blockIdx)")
+    message(SEND_ERROR "${header} has vendor code, which belongs in arch/: ${CMAKE_MATCH_1}")
   endif()
 
   # clang-format names each namespace where it ends.

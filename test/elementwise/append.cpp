@@ -365,6 +365,7 @@ TEST_F(Append, RefusesBadArgumentsAndWritesNothing) {
                                        padded_cache<config>(static_cast<std::uint8_t*>(rows.device()), 1),
                                        {}};
   const matrix<const float> table{input.device<float>(), 32};
+  const void* past_first_byte = slots.device() + 1;
   const auto with = [&](auto change) {
     auto args = good;
     change(args);
@@ -378,16 +379,28 @@ TEST_F(Append, RefusesBadArgumentsAndWritesNothing) {
   EXPECT_TRUE(refuses(with([](auto& a) { ++a.latent.data; }), "latent"));
   EXPECT_TRUE(refuses(with([](auto& a) { ++a.rope.stride; }), "rope"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.slots = nullptr; }), "slots"));
+  EXPECT_TRUE(
+      refuses(with([&](auto& a) { a.slots = pointer_cast<std::int32_t>(past_first_byte); }), "slots"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.cache.page_size = 0; }), "cache.page_size"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.cache.latent.inner_stride = 16; }), "cache.latent"));
+  EXPECT_TRUE(refuses(with([](auto& a) { a.cache.rope.inner_stride = 16; }), "cache.rope"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.cache.block_scales.data = nullptr; }), "cache.block_scales"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.cache.block_scales.inner_stride = 17; }), "cache.block_scales"));
   EXPECT_TRUE(refuses(rotating({rope_pairing::none, good.slots, table, table, 2}), "rotary.pairing"));
+  EXPECT_TRUE(
+      refuses(rotating({static_cast<rope_pairing>(3), good.slots, table, table, 2}), "rotary.pairing"));
   EXPECT_TRUE(refuses(rotating({rope_pairing::halves, nullptr, table, table, 2}), "rotary.positions"));
   EXPECT_TRUE(refuses(rotating({rope_pairing::halves, good.slots, table, table, 0}), "rotary.table_rows"));
   EXPECT_TRUE(refuses(rotating({rope_pairing::halves, good.slots, {table.data, 0}, table, 2}), "rotary.cos"));
   EXPECT_TRUE(refuses(rotating({rope_pairing::halves, good.slots, table, {}, 2}), "rotary.sin"));
   EXPECT_TRUE(rows.is_poison());
+}
+
+TEST_F(Append, RefusesToRotateWithNoRopePart) {
+  append_args<row_config<fp8_e4m3fn, 512, 0>, fp16> args;
+  args.cache.page_size = 1;
+  args.rotary.pairing = rope_pairing::halves;
+  EXPECT_EQ(run(args).message(), "rotary.pairing: must be none in a config with no rope part");
 }
 
 }  // namespace

@@ -165,6 +165,7 @@ TEST_F(Merge, RefusesBadArgumentsAndWritesNothing) {
   };
   EXPECT_TRUE(with([](auto& a) { a.tokens = 0; }).ok());
   EXPECT_TRUE(refuses(with([](auto& a) { a.parts = -1; }), "parts"));
+  EXPECT_TRUE(refuses(with([](auto& a) { a.tokens = -1; }), "tokens"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.tokens = 1 << 30; }), "tokens"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.heads = 0; }), "heads"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.width = 4; }), "width"));
@@ -173,6 +174,8 @@ TEST_F(Merge, RefusesBadArgumentsAndWritesNothing) {
   EXPECT_TRUE(refuses(with([](auto& a) { a.lses.data = nullptr; }), "lses"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.lses.part_stride = 0; }), "lses.part_stride"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.lses.token_stride = 0; }), "lses.token_stride"));
+  EXPECT_TRUE(refuses(with([](auto& a) { a.lse_base = static_cast<lse_base>(2); }), "lse_base"));
+  EXPECT_TRUE(refuses(with([](auto& a) { a.out.data = nullptr; }), "out"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.out.inner_stride = 0; }), "out"));
   EXPECT_TRUE(refuses(with([&](auto& a) { a.lse = lses.device<float>(); }), "lse"));
   EXPECT_TRUE(out.is_poison());

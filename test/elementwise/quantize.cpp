@@ -164,6 +164,7 @@ TEST_F(Quantize, RefusesBadArgumentsAndWritesNothing) {
     return run(args);
   };
   EXPECT_TRUE(refuses(with([](auto& a) { a.count = -1; }), "count"));
+  EXPECT_TRUE(refuses(with([](auto& a) { a.count = (std::int64_t{1} << 48) + 1; }), "count"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.input = nullptr; }), "input"));
   EXPECT_TRUE(refuses(with([](auto& a) { a.output = nullptr; }), "output"));
   EXPECT_TRUE(refuses(with([&](auto& a) { a.output = input.device<fp8_e4m3fn>() + count; }), "output"));
