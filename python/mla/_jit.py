@@ -12,6 +12,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import shutil
 import sysconfig
@@ -150,7 +151,7 @@ def _compiler(config: Config) -> Path:
     if found is None:
         raise RuntimeError(
             f"mla needs {name} to compile a config that {cache_dir()} lacks. {advice}; or, on a machine that has "
-            f"it, run this and copy that folder here:\n  python -m mla.build {config.arguments()}"
+            f"it and the same torch, run this and copy that folder here:\n  python -m mla.build {config.arguments()}"
         )
     return Path(found)
 
@@ -196,7 +197,10 @@ def _compile(config: Config, compiler: Path, library: Path) -> None:
                 backend=None if on_cpu else "cuda" if config.target == "sm_90a" else "hip",
             )
         except (RuntimeError, FileNotFoundError) as failure:
-            raise RuntimeError(f"mla could not compile {config.arguments()}:\n{failure}") from None
+            # An impossible config has one sentence that says why, and the compiler buries it.
+            sentence = re.search(r"""static.assert(?:ion)? failed.*?(?:: |")([A-Z].* .*\.)"?$""", str(failure), re.M)
+            reason = f" {sentence[1]}" if sentence else f"\n{failure}"
+            raise RuntimeError(f"mla could not compile {config.arguments()}:{reason}") from None
         partial = library.with_suffix(".partial")
         shutil.copy(built, partial)
         with partial.open("rb") as copy:

@@ -102,6 +102,11 @@ def test_a_changed_header_is_compiled_anew(tmp_path, monkeypatch):
         _jit.build(SMALL, tmp_path)
 
 
+def test_an_impossible_config_gives_its_sentence_alone(tmp_path):
+    with pytest.raises(RuntimeError, match=r"--latent 384: Config::latent must be 256 or 512\.$"):
+        _jit.build(_configs.Append("cpu", "bf16", "bf16", 384), tmp_path)
+
+
 def test_a_damaged_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("MLA_CACHE_DIR", str(tmp_path))
     (tmp_path / _jit._file_name(SMALL)).write_text("damaged")
