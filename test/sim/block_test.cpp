@@ -1,0 +1,133 @@
+// Kernels of a user's own, made of mla::block, and the entry points that take their plan.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "mla/mla.hpp"
+
+namespace mla::sim {
+namespace {
+
+struct narrow_rows : default_config {
+  using paging = block_table;
+  static constexpr int latent = 256;
+  static constexpr int rope = 0;
+  static constexpr int heads = 2;
+};
+
+using arguments = decode_args<narrow_rows>;
+using decoder = block::decode<narrow_rows>;
+using reducer = block::reduce<narrow_rows>;
+
+MLA_DEVICE void store_doubled(const arguments& args, block::result result) {
+  for (float& value : result.values.values) value *= 2;
+  block::store(args, result);
+}
+
+MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void doubling_decode(const arguments args,
+                                                                                  const decode_plan plan) {
+  decoder workgroup(args, plan);
+  workgroup.schedule();
+  workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
+    workgroup.attend(state, piece);
+    if (piece.is_whole()) {
+      workgroup.for_each_result(state, piece,
+                                [&](const block::result& result) { store_doubled(args, result); });
+    } else {
+      workgroup.store_partial(state, piece);
+    }
+  });
+}
+
+MLA_KERNEL(reducer::max_threads, reducer::workgroups_per_cu) void doubling_reduce(const arguments args,
+                                                                                  const decode_plan plan) {
+  reducer(args, plan).for_each_result([&](const block::result& result) { store_doubled(args, result); });
+}
+
+/// q is 0. Page 0 holds ones and page 1 fives. The first request has both and is cut; the second has one
+/// token.
+class OwnKernel : public testing::Test {
+ protected:
+  static constexpr int page_size = 64;
+  static constexpr std::ptrdiff_t token_values = std::ptrdiff_t{narrow_rows::heads} * narrow_rows::latent;
+  static constexpr std::ptrdiff_t page_values = std::ptrdiff_t{page_size} * narrow_rows::latent;
+
+  void SetUp() override {
+    std::fill_n(rows.begin(), page_values, from_float<bf16>(1));
+    args = {.batch = 2,
+            .tokens = 2,
+            .q = packed_query<narrow_rows>(q.data(), narrow_rows::heads),
+            .cache = packed_cache<narrow_rows>(rows.data(), 2, page_size),
+            .pages = {table.data(), 2, 2, lengths.data()},
+            .out = packed_output<narrow_rows>(out.data(), narrow_rows::heads),
+            .sm_scale = 1,
+            .splits = 2};
+    ASSERT_EQ(make_plan(args, plan).message(), "success");
+    workspace.resize(plan.workspace_bytes);
+    args.workspace = workspace.data();
+    args.workspace_bytes = workspace.size();
+    ASSERT_EQ(check(args, plan).message(), "success");
+  }
+
+  [[nodiscard]] status launch_first() const {
+    return detail::arch::launch(doubling_decode, {plan.workgroups, plan.threads, plan.shared_bytes}, nullptr,
+                                args, plan);
+  }
+
+  /// How many of a query token's outputs have this value.
+  [[nodiscard]] std::ptrdiff_t count(int token, float value) const {
+    const auto first = out.begin() + (token * token_values);
+    return std::count_if(first, first + token_values, [=](bf16 x) { return to_float(x) == value; });
+  }
+
+  std::vector<bf16> q = std::vector<bf16>(2 * token_values);
+  std::vector<bf16> rows = std::vector(2 * page_values, from_float<bf16>(5));
+  std::vector<bf16> out = std::vector(2 * token_values, from_float<bf16>(-1));
+  std::array<std::int32_t, 4> table{0, 1, 1, -1};
+  std::array<std::int32_t, 2> lengths{2 * page_size, 1};
+  std::vector<std::byte> workspace;
+  arguments args;
+  decode_plan plan;
+};
+
+TEST_F(OwnKernel, EachEpilogueFinishesItsOwnRequests) {
+  ASSERT_TRUE(launch_first().ok());
+  EXPECT_EQ(count(0, -1), token_values);
+  EXPECT_EQ(count(1, 10), token_values);
+  ASSERT_TRUE(
+      detail::arch::launch(doubling_reduce, {plan.reduce_workgroups, reducer::threads}, nullptr, args, plan)
+          .ok());
+  EXPECT_EQ(count(0, 6), token_values);
+  EXPECT_EQ(count(1, 10), token_values);
+}
+
+TEST_F(OwnKernel, TheLibrarysReduceMayFollow) {
+  ASSERT_TRUE(launch_first().ok());
+  ASSERT_TRUE(reduce(args, plan).ok());
+  EXPECT_EQ(count(0, 3), token_values);
+}
+
+TEST_F(OwnKernel, BadArgumentsAreRefusedAndNothingIsWritten) {
+  ASSERT_TRUE(launch_first().ok());
+  const auto expect_refusal = [&](const char* argument, void (*spoil)(arguments&)) {
+    arguments spoilt = args;
+    spoil(spoilt);
+    EXPECT_STREQ(check(spoilt, plan).argument, argument);
+    EXPECT_STREQ(reduce(spoilt, plan).argument, argument);
+  };
+  expect_refusal("out", [](arguments& a) { a.out.data = nullptr; });
+  expect_refusal("workspace_bytes", [](arguments& a) { --a.workspace_bytes; });
+  EXPECT_EQ(count(0, -1), token_values);
+
+  decode_plan unmade;
+  args.splits = -1;
+  EXPECT_STREQ(make_plan(args, unmade).argument, "splits");
+  EXPECT_EQ(unmade.workgroups, 0);
+}
+
+}  // namespace
+}  // namespace mla::sim
