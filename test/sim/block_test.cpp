@@ -121,9 +121,12 @@ TEST_F(OwnKernel, BadArgumentsAreRefusedAndNothingIsWritten) {
   };
   expect_refusal("out", [](arguments& a) { a.out.data = nullptr; });
   expect_refusal("workspace_bytes", [](arguments& a) { --a.workspace_bytes; });
+  expect_refusal("plan", [](arguments& a) { a.splits = 3; });
+  expect_refusal("plan", [](arguments& a) { a.batch = a.tokens = 3; });
+  decode_plan unmade;
+  EXPECT_STREQ(reduce(args, unmade).argument, "plan");
   EXPECT_EQ(count(0, -1), token_values);
 
-  decode_plan unmade;
   args.splits = -1;
   EXPECT_STREQ(make_plan(args, unmade).argument, "splits");
   EXPECT_EQ(unmade.workgroups, 0);

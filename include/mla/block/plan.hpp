@@ -33,6 +33,8 @@ struct schedule_plan {
   std::int64_t partial_rows = 0;
   std::size_t slots_offset = 0;
   std::size_t lse_offset = 0;
+
+  bool operator==(const schedule_plan&) const = default;
 };
 
 /// `most_parts` is what the merge can join.
@@ -88,6 +90,8 @@ struct decode_plan {
   int reduce_workgroups = 0;  ///< 0 if no request can be cut; otherwise `reduce` must follow
 
   detail::schedule_plan schedule;  ///< private
+
+  bool operator==(const decode_plan&) const = default;
 };
 
 }  // namespace mla

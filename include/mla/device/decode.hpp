@@ -82,8 +82,12 @@ status make_plan(const decode_args<Config>& args, decode_plan& plan) {
 /// `check` for a kernel of your own.
 template <class Config>
 status check(const decode_args<Config>& args, const decode_plan& plan) {
-  const status checked = detail::check_arguments(args);
-  return checked.ok() ? detail::check_workspace(args, plan.workspace_bytes) : checked;
+  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  decode_plan wanted;
+  if (const status made = make_plan(args, wanted); !made.ok()) return made;
+  if (plan != wanted)
+    return detail::invalid_argument("plan", "must be what make_plan gives for these arguments");
+  return detail::check_workspace(args, plan.workspace_bytes);
 }
 
 /// `reduce` after a kernel of your own.
