@@ -37,6 +37,18 @@ struct schedule_plan {
   bool operator==(const schedule_plan&) const = default;
 };
 
+/// The rows that an sm_90a tile should hold, for requests of `rows` and a batch of at most `tokens` cached.
+/// A larger tile reads the cache fewer times, but takes longer to fill with q, to store and to merge. That
+/// pays from so many tokens a CU on; for fp8, whose 64-row tile is the slowest to start, in two steps.
+constexpr int wanted_rows(int rows, std::int64_t tokens, int compute_units, bool fp8_cache) {
+  const auto tokens_per_cu = [&](int tile_rows) {
+    return tokens * ceil_div(rows, tile_rows) / compute_units;
+  };
+  if (tokens_per_cu(16) <= (fp8_cache ? 384 : 512)) return min(rows, 16);
+  if (fp8_cache && tokens_per_cu(32) <= 1200) return min(rows, 32);
+  return rows;
+}
+
 /// `most_parts` is what the merge can join.
 template <class Config>
 constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_rows, loop_costs costs,
@@ -52,13 +64,12 @@ constexpr schedule_plan plan_schedule(const decode_args<Config>& args, int tile_
                      .cut_cost = ceil_div(costs.cut, granule),
                      .least_share_log2 = std::countr_zero(
                          std::bit_ceil(static_cast<unsigned>(ceil_div(costs.least_share, granule)))),
-                     .max_parts = min(args.splits, most_parts),
+                     .max_parts = min(own_parts_limit(args), most_parts),
                      .batch_invariant = args.batch_invariant};
   plan.team_size = static_cast<int>(
       clamp<std::int64_t>(ceil_div<std::int64_t>(mean_rows, tile_rows), 1, resident_workgroups));
   plan.teams = min(resident_workgroups / plan.team_size, most_parts);
   plan.aligned_requests = ceil_div(batch, plan.teams);
-  if (args.batch_invariant && args.splits == automatic) plan.max_parts = default_invariant_parts;
 
   if (plan.max_parts == 0) {
     // Only a share's first and last piece can be cut. The aligned layout fits into the same space.

@@ -33,9 +33,8 @@ status launch_reduce(const decode_args<Config>& args, const decode_plan& plan, s
 template <class Config>
 status workspace_size(const decode_args<Config>& args, std::size_t& bytes) {
   if (const status checked = detail::check_sizes(args); !checked.ok()) return checked;
-  return detail::with_plan(args, [&](auto /*rows*/, const decode_plan& plan) {
-    bytes = plan.workspace_bytes;
-    return status{};
+  return detail::with_device([&](auto device, int compute_units) {
+    return detail::find_workspace_size<decltype(device)::value>(args, compute_units, bytes);
   });
 }
 

@@ -1,6 +1,8 @@
 // From the device in use and the sizes of a call to a main loop and its plan.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <type_traits>
 #include <utility>
 
@@ -26,31 +28,46 @@ status with_device(Call call) {
 #endif
 }
 
-/// Returns call(constant<rows>) for the least choice that holds `rows`, or else the largest. Tiles that the
-/// config's head count outgrows are not compiled.
-template <class Config, int First, int... Rest, class Call>
+/// Returns call(constant<rows>) for the least choice that holds `rows`, or else the largest. Choices below
+/// `Least` are not compiled.
+template <int Least, int First, int... Rest, class Call>
 status with_fitting_rows(int rows, std::integer_sequence<int, First, Rest...> /*choices*/, Call call) {
   if constexpr (sizeof...(Rest) == 0) {
     return call(constant<First>{});
   } else {
-    if constexpr (Config::heads <= First) {
+    if constexpr (Least <= First) {
       if (rows <= First) return call(constant<First>{});
     }
-    return with_fitting_rows<Config>(rows, std::integer_sequence<int, Rest...>{}, call);
+    return with_fitting_rows<Least>(rows, std::integer_sequence<int, Rest...>{}, call);
   }
 }
 
-/// Returns call(constant<Rows>) for the kernel's `Rows` parameter.
+/// Returns call(constant<Rows>) for the kernel's `Rows` parameter, given the rows that a tile should hold.
 template <target Target, class Config, class Call>
-status with_tile_rows(const decode_args<Config>& args, Call call) {
+status with_tile_rows(int rows, Call call) {
   if constexpr (requested_tile<Config, Target>.rows != automatic) {
     return call(constant<automatic>{});
   } else {
-    // The mean number of query tokens depends on a request's neighbours, so batch invariance goes by heads.
-    const int queries = args.batch_invariant || args.batch == 0 ? 1 : ceil_div(args.tokens, args.batch);
-    return with_fitting_rows<Config>(queries * args.heads, typename tile_rows<Config, Target>::choices{},
-                                     call);
+    constexpr int least = Target == target::sm_90a ? 0 : Config::heads;
+    return with_fitting_rows<least>(rows, typename tile_rows<Config, Target>::choices{}, call);
   }
+}
+
+/// The mean number of query tokens depends on a request's neighbours, so batch invariance goes by heads.
+template <class Config>
+int rows_of_request(const decode_args<Config>& args) {
+  return (args.batch_invariant || args.batch == 0 ? 1 : ceil_div(args.tokens, args.batch)) * args.heads;
+}
+
+/// Fewer, where the size of the table proves the batch small.
+template <target Target, class Config>
+int rows_for_table(const decode_args<Config>& args, int compute_units) {
+  if (Target != target::sm_90a || args.batch_invariant) return rows_of_request(args);
+  const std::int64_t entries =
+      min<std::int64_t>(paging_of<Config>::capacity(args.pages, args.batch), max_int);
+  const int entry_tokens = paging_of<Config>::per_query_token ? 1 : page_size_of(args);
+  return wanted_rows(rows_of_request(args), min<std::int64_t>(entries * entry_tokens, max_int), compute_units,
+                     fp8_float<typename row_layout<Config>::latent_type>);
 }
 
 template <target Target, int Rows, class Config>
@@ -69,24 +86,35 @@ decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
       .schedule = schedule};
 }
 
-/// Returns call(constant<Rows>, plan) for the kernel that serves these arguments on this device.
-template <class Config, class Call>
-status with_plan(const decode_args<Config>& args, Call call) {
-  return with_device([&](auto device, int compute_units) {
-    constexpr target chosen = decltype(device)::value;
-    return with_tile_rows<chosen>(args, [&](auto rows) {
-      return call(rows, plan_decode<chosen, decltype(rows)::value>(args, compute_units));
-    });
+/// Returns call(constant<Rows>, plan) for the kernel whose tile holds `rows`.
+template <target Target, class Config, class Call>
+status with_plan(const decode_args<Config>& args, int rows, int compute_units, Call call) {
+  return with_tile_rows<Target, Config>(rows, [&](auto tile_rows) {
+    return call(tile_rows, plan_decode<Target, decltype(tile_rows)::value>(args, compute_units));
   });
 }
 
-/// The same, after every check.
+/// It is that of the largest tile, so that it does not depend on the table.
+template <target Target, class Config>
+status find_workspace_size(const decode_args<Config>& args, int compute_units, std::size_t& bytes) {
+  return with_plan<Target>(args, rows_of_request(args), compute_units,
+                           [&](auto /*rows*/, const decode_plan& plan) {
+                             bytes = plan.workspace_bytes;
+                             return status{};
+                           });
+}
+
+/// After every check, returns call(constant<Rows>, plan) for the kernel that serves these arguments.
 template <class Config, class Call>
 status with_checked_plan(const decode_args<Config>& args, Call call) {
   if (const status checked = check_arguments(args); !checked.ok()) return checked;
-  return with_plan(args, [&](auto rows, const decode_plan& plan) {
-    const status checked = check_workspace(args, plan.workspace_bytes);
-    return !checked.ok() || args.tokens == 0 ? checked : call(rows, plan);
+  return with_device([&](auto device, int compute_units) {
+    constexpr target chosen = decltype(device)::value;
+    std::size_t bytes = 0;
+    status checked = find_workspace_size<chosen>(args, compute_units, bytes);
+    if (checked.ok()) checked = check_workspace(args, bytes);
+    if (!checked.ok() || args.tokens == 0) return checked;
+    return with_plan<chosen>(args, rows_for_table<chosen>(args, compute_units), compute_units, call);
   });
 }
 

@@ -20,6 +20,10 @@ struct detail::paging<block_table> : whole_pages {
     return {pages.table, ((batch - 1) * pages.stride) + pages.width};
   }
 
+  static constexpr std::int64_t capacity(const block_table& pages, int batch) {
+    return std::int64_t{batch} * pages.width;
+  }
+
   MLA_HOST_DEVICE static table_words read(const block_table& pages, int request, int /*page_size*/) {
     return {{pages.lengths[request]}};
   }

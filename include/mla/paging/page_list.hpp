@@ -22,6 +22,8 @@ struct detail::paging<page_list> : whole_pages {
     return {pages.indices, pages.index_count};
   }
 
+  static constexpr std::int64_t capacity(const page_list& pages, int /*batch*/) { return pages.index_count; }
+
   MLA_HOST_DEVICE static table_words read(const page_list& pages, int request, int page_size) {
     const bool full = page_size == 1 || pages.last_page_len == nullptr;
     return {

@@ -6,6 +6,7 @@
 //   read(pages, request, page_size)     the table_words that describe a request. Reads no entry.
 //   list(pages, words, request, page_size)   from those, its entries and length
 //   all_entries(pages, batch)           the memory that holds the whole batch's entries
+//   capacity(pages, batch)              how many of those entries the requests can use; for the host
 //   entry_of(token, page_size)          which of those entries leads to a token
 //   locate(entry, token, pool)          the token's row, given that entry's value
 //

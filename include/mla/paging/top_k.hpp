@@ -21,6 +21,10 @@ struct detail::paging<top_k> {
     return {pages.slots, ((batch - 1) * pages.stride) + pages.k};
   }
 
+  static constexpr std::int64_t capacity(const top_k& pages, int batch) {
+    return std::int64_t{batch} * pages.k;
+  }
+
   MLA_HOST_DEVICE static table_words read(const top_k& /*pages*/, int /*request*/, int /*page_size*/) {
     return {};
   }
