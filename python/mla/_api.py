@@ -103,7 +103,7 @@ def decode(
     first, q_rope = (q, None) if type(q) is Tensor and len(shape := q.shape) == 3 else _query_parts(q)
     if type(q) is not Tensor:
         shape = first.shape
-    paging, table_rows, table, second_table, third_table = _tables(cache, pages)
+    paging, table_rows, entries, table, second_table, third_table = _tables(cache, pages)
     rows, rope_rows, block_scales, scale = cache._tensors
     if q_scale is not None:
         q_scale = as_scale("q_scale", q_scale, first)
@@ -120,8 +120,8 @@ def decode(
     # fmt: off
     if type(first) is Tensor and not _ops.is_tracing():
         run, empty, out_layout, lse_layout = _ops.decode_kernel(
-            first.device, shape, first.dtype, output, cache._layout, paging, table_rows, batch_invariant, tile,
-            precision, bool(logit_cap),
+            first.device, shape, first.dtype, output, cache._layout, paging, table_rows, entries, batch_invariant,
+            tile, precision, bool(logit_cap),
         )
     else:
         run, empty, out_layout, lse_layout = _ops.traceable_kernel(first, cache._layout, paging, tile, precision)
@@ -155,7 +155,7 @@ def validate(
     request that `num_splits` or `batch_invariant` leaves in parts of more than 2^20 tokens, where accuracy suffers.
     """
     first, q_rope = _query_parts(q)
-    paging, _, *tables = _tables(cache, pages)
+    paging, _, _, *tables = _tables(cache, pages)
     if num_splits is not None:
         _expect_splits(num_splits)
     rank, ranks, shard_lengths = (0, 1, None) if shard is None else _expect_shard(shard)
@@ -248,22 +248,24 @@ def _expect_cache(cache: object) -> None:
         raise TypeError(f"cache: expected an mla.Cache, got {type(cache).__name__}")
 
 
-def _tables(cache: Cache, pages: Pages) -> tuple[str, int, Tensor, Tensor | None, Tensor | None]:
-    """The kind of paging, the first table's length, which gives the batch, and the tables."""
+def _tables(cache: Cache, pages: Pages) -> tuple[str, int, int, Tensor, Tensor | None, Tensor | None]:
+    """The kind of paging; the first table's length, which gives the batch; the number of entries; the tables."""
     if type(cache) is not Cache:
         _expect_cache(cache)
     if isinstance(pages, BlockTable):
         table, lengths = pages
         if type(table) is not Tensor or len(shape := table.shape) != 2:
             shape = expect_tensor("pages.table", table, "batch", "pages").shape
-        return "block_table", shape[0], table, lengths, None
+        return "block_table", shape[0], shape[0] * shape[1], table, lengths, None
     if isinstance(pages, PageList):
         indptr, indices, last_page_len = pages
         if type(indptr) is not Tensor or len(shape := indptr.shape) != 1:
             shape = expect_tensor("pages.indptr", indptr, "batch + 1").shape
-        return "page_list", shape[0], indptr, indices, last_page_len
+        entries = indices.numel() if isinstance(indices, Tensor) else 0
+        return "page_list", shape[0], entries, indptr, indices, last_page_len
     if isinstance(pages, TopK):
-        return "top_k", expect_tensor("pages.slots", pages.slots, "tokens", "k").shape[0], pages.slots, None, None
+        tokens, k = expect_tensor("pages.slots", pages.slots, "tokens", "k").shape
+        return "top_k", tokens, tokens * k, pages.slots, None, None
     raise TypeError(f"pages: expected an mla.PageList, mla.BlockTable or mla.TopK, got {type(pages).__name__}")
 
 

@@ -12,6 +12,24 @@ def tile_rows(query_rows: int) -> int:
     return 16 if query_rows <= 16 else 32 if query_rows <= 32 else 64
 
 
+def chosen_rows(target: str, query_rows: int, cache: str, tokens: int, compute_units: int) -> int:
+    """The tile for a batch whose table has room for `tokens`. Hopper gives a small batch a smaller one.
+
+    A library holds one tile, so this repeats mla::detail::wanted_rows. A test keeps the two in step.
+    """
+
+    def tokens_per_cu(rows: int) -> int:
+        return tokens * -(-query_rows // rows) // compute_units
+
+    if target == "sm_90a":
+        fp8 = cache in ("fp8_e4m3fn", "fp8_e4m3fnuz", "ds_v32")
+        if tokens_per_cu(16) <= (384 if fp8 else 512):
+            return 16
+        if fp8 and tokens_per_cu(32) <= 1200:
+            return tile_rows(min(query_rows, 32))
+    return tile_rows(query_rows)
+
+
 def _cpp_type(name: str) -> str:
     return name if name == "float" else f"mla::{name}"
 

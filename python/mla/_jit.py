@@ -59,6 +59,11 @@ def target_of(device: torch.device) -> str:
     return target
 
 
+@functools.cache
+def compute_units(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def load(config: Config) -> Callable[..., None]:
     library = _library(config)
     try:

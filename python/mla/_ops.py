@@ -88,12 +88,13 @@ def decode_kernel(
     cache: CacheLayout,
     paging: str,
     table_rows: int,
+    entries: int,
     batch_invariant: bool,
     tile: tuple[int, ...] | None,
     precision: str,
     logit_cap: bool,
 ) -> DecodeKernel:
-    """All that follows from the shapes, types and options, worked out once."""
+    """All that follows from the shapes, types and options, worked out once. `entries` counts page ids or slots."""
     name, latent, rope, page_size = cache
     same_as_cache = {dtype: half for dtype, half in HALF.items() if half == name}
     expect_dtype("q", query, (same_as_cache or HALF) | FP8)
@@ -107,15 +108,17 @@ def decode_kernel(
     if page_size < 1:
         raise ValueError(f"cache: expected a page size of at least 1, got {page_size}")
 
-    batch = table_rows - (paging == "page_list")
-    # The mean number of query tokens depends on a request's neighbours, so batch invariance goes by heads.
-    queries = 1 if batch_invariant or batch < 1 else -(-tokens // batch) or 1
-    fitting = _configs.tile_rows(heads * queries)
+    target = _jit.target_of(device)
+    if batch_invariant:  # all else depends on a request's neighbours
+        fitting = _configs.tile_rows(heads)
+    else:
+        batch = table_rows - (paging == "page_list")
+        queries = 1 if batch < 1 else -(-tokens // batch) or 1
+        room = entries if paging == "top_k" else entries * page_size
+        fitting = _configs.chosen_rows(target, heads * queries, name, room, _jit.compute_units(device))
     shape = (0, fitting, 0, 0) if tile is None else (tile[0], tile[1] or fitting, tile[2], tile[3])
     types = (STORED[query], name, HALF[output], paging)
-    config = _configs.Decode(
-        _jit.target_of(device), *types, latent, rope, heads, page_size, shape, precision, logit_cap
-    )
+    config = _configs.Decode(target, *types, latent, rope, heads, page_size, shape, precision, logit_cap)
     return DecodeKernel(_load(config), quick_allocator(device), out_layout, lse_layout)
 
 
@@ -152,10 +155,12 @@ def decode(
     precision: str,
     tile: Sequence[int] | None,
 ) -> None:
+    ids = second_table if paging == "page_list" else table
     # fmt: off
     decode_kernel(
         q.device, q.shape, q.dtype, out.dtype, (cache, latent, rope, rows.shape[1]), paging, table.shape[0],
-        batch_invariant, None if tile is None else tuple(tile), precision, logit_cap != 0,
+        ids.numel() if isinstance(ids, Tensor) else 0, batch_invariant, None if tile is None else tuple(tile),
+        precision, logit_cap != 0,
     ).run(
         q, q_rope, q_scale, rows, rope_rows, block_scales, scale, table, second_table, third_table,
         qo_indptr, out, lse, sinks, shard_lengths, rank, ranks, sm_scale, logit_cap, causal, splits,

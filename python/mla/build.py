@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from mla import _jit
 from mla._checks import FP8, HALF, LATENT_WIDTHS, ROPE_WIDTHS, STORED, UNQUANTIZED
-from mla._configs import DYNAMIC, GPU_TARGETS, Append, Config, Decode, Merge, Quantize, tile_rows
+from mla._configs import DYNAMIC, GPU_TARGETS, Append, Config, Decode, Merge, Quantize, chosen_rows
 
 __all__: list[str] = []
 
@@ -53,7 +53,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--heads", nargs="+", type=_positive, help="needed for decode on a GPU")
     add("--page-size", nargs="+", type=_positive, help="needed for decode on a GPU")
     add("--query-tokens", default=1, type=_positive, help="the most query tokens per request (default: 1)")
-    add("--tile", nargs="+", type=_tile, help="TOKENS,ROWS,WAVES,STAGES; by default, what the heads need")
+    add("--tile", nargs="+", type=_tile, help="TOKENS,ROWS,WAVES,STAGES; by default, each that a call may choose")
     add("--precision", nargs="+", default=["accurate"], choices=("accurate", "fast"))
     add("--logit-cap", action="store_true", help="for calls with a logit cap")
     add("--jobs", default=len(os.sched_getaffinity(0)), type=_positive, help="compilers to run at once")
@@ -75,7 +75,9 @@ def _decode_configs(options: argparse.Namespace, *types: str, latent: int, rope:
         options.paging, options.heads or [DYNAMIC], options.page_size or [DYNAMIC], options.precision
     ):
         most = 1 if paging == "top_k" else options.query_tokens
-        for tile in options.tile or [(0, tile_rows(heads * (i + 1)), 0, 0) for i in range(most)]:
+        # The choice goes by tokens a CU, and doubling those steps over no tile.
+        rows = {chosen_rows(target, heads * (i + 1), cache, 1 << n, 1) for i in range(most) for n in range(31)}
+        for tile in options.tile or [(0, count, 0, 0) for count in sorted(rows)]:
             sizes = (latent, rope, heads, page_size)
             yield Decode(target, query, cache, output, paging, *sizes, tile, precision, options.logit_cap)
 

@@ -149,6 +149,15 @@ def test_an_engines_command_covers_each_tile_that_its_query_tokens_need():
     assert {config.operation for config in configs} == {"decode", "append", "merge"}
 
 
+@pytest.mark.parametrize(
+    ("target", "cache", "rows"),
+    [("sm_90a", "bf16", [16, 64]), ("sm_90a", "ds_v32", [16, 32, 64]), ("gfx942", "bf16", [64])],
+)
+def test_it_covers_the_tiles_of_small_batches_too(target, cache, rows):
+    options = build._parse(["decode", "--target", target, "--cache", cache, "--heads", "128", "--page-size", "64"])
+    assert [config.tile[1] for config in build._configs(options)] == rows
+
+
 def cross_hipcc(root, folder):
     """A ROCm folder whose hipcc is the cross toolchain, or None if that is not installed."""
     prefix = os.getenv("MLA_ROCM_DEVICE_LIBS", Path.home() / ".cache/mla/rocm-device-libs")

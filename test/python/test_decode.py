@@ -39,6 +39,9 @@ def test_ragged_queries_and_an_odd_head_count(causal):
 def test_wider_tiles(heads, queries):
     batch = Batch(heads=heads, queries=queries)
     batch.check(*batch.decode(qo_indptr=None))
+    # On Hopper only a table with room for many tokens gets them.
+    roomy = batch.page_list._replace(indices=torch.cat([batch.page_list.indices, ints([-1] * 20000)]))
+    batch.check(*batch.decode(pages=roomy, qo_indptr=None))
 
 
 def test_padding_tokens_get_zeros():
