@@ -86,6 +86,14 @@ TEST_P(Calls, ReorderingPagesChangesNoBit) {
   EXPECT_TRUE(same_bits(one.bits(), other.bits()));
 }
 
+TEST_P(Calls, AWorkspaceAlignedTo16BytesGivesTheSameBits) {
+  problem on_lines = make({.lengths = cut_lengths()});
+  problem off_lines = make({.lengths = cut_lengths(), .workspace_on_lines = false});
+  ASSERT_TRUE(on_lines.run());
+  ASSERT_TRUE(off_lines.decodes_right());
+  EXPECT_TRUE(same_bits(on_lines.bits(), off_lines.bits()));
+}
+
 TEST_P(Calls, GraphFollowsLengthsAndTablesThatChangeInPlace) {
   const int longest = sized(500, 900, 9000);
   problem call = make({.lengths = {longest, longest, 70}});

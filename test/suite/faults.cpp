@@ -140,6 +140,8 @@ TEST_P(KnownFaults, SplitsFrozenAtGraphCapture) {
   growing.set_lengths({1});
   growing.upload();
   const backend::graph graph(growing.stream(), [&] { EXPECT_TRUE(growing.enqueue()); });
+  const backend::graph first_half(growing.stream(),
+                                  [&] { EXPECT_TRUE(growing.enqueue(entry::decode_partials)); });
   growing.set_lengths({length});
   growing.upload_tables();
   graph.replay();
@@ -152,8 +154,11 @@ TEST_P(KnownFaults, SplitsFrozenAtGraphCapture) {
     if (!bytes.empty()) backend::copy(bytes.data(), growing.args.workspace, bytes.size());
     return bytes;
   };
+  growing.upload();
+  first_half.replay();
   const std::vector<std::uint8_t> replayed = workspace();
-  ASSERT_TRUE(growing.run());
+  growing.upload();
+  ASSERT_TRUE(growing.enqueue(entry::decode_partials));
   EXPECT_TRUE(workspace() == replayed);
   EXPECT_EQ(std::ranges::count(replayed, 0xFF) < std::ssize(replayed), growing.args.splits != 1);
 }

@@ -102,6 +102,7 @@ TEST_P(Invariance, ARequestHasTheSameBitsInAnyBatch) {
         crowded.lengths = random_lengths(neighbours + 1, 0, sized(70, 70, neighbours < 10 ? length : 200));
         crowded.queries = random_lengths(neighbours + 1, 0, neighbours < 10 ? 7 : 1);
         crowded.ids = range(0, neighbours + 1);
+        crowded.spare_tokens = 200000;
         if (neighbours == 9 && splits == automatic) {
           // So much work that a balanced schedule would cut the request elsewhere, even on the CPU.
           crowded.lengths.back() = length;

@@ -45,6 +45,8 @@ void draw_options(generator& random, spec& drawn) {
   drawn.ranks = random.pick({1, 1, 1, 2, 5});
   drawn.rank = random.between(0, drawn.ranks - 1);
   drawn.holes = random.pick({0, 1, 50});
+  drawn.spare_tokens = random.pick({0, 30000, 200000});
+  drawn.workspace_on_lines = !random.one_in(3);
   drawn.layout = static_cast<layout>(random.between(0, static_cast<int>(layout::reversed)));
   drawn.sm_scale = random.pick({0.1352F, 1 / 24.0F});
   drawn.logit_cap = random.pick({2.0F, 30.0F});

@@ -7,6 +7,7 @@ namespace {
 MLA_SUITE(Shapes, true);
 MLA_SUITE(Heads, c.heads == dynamic);
 MLA_SUITE(PageSizes, c.page_size == dynamic);
+MLA_SUITE(TableSizes, !c.sparse() && c.heads == dynamic);
 MLA_SUITE(PageList, c.paging == table::page_list);
 MLA_SUITE(PageSizeOne, c.paging == table::page_list && (c.page_size == dynamic || c.page_size == 1));
 
@@ -152,6 +153,17 @@ TEST_P(PageSizes, AnyFromOneUp) {
     problem paged =
         make({.lengths = {sized(130, 300, 2100), std::min(size, 300), 1}, .page_size = size, .page_seed = 1});
     EXPECT_TRUE(paged.decodes_right()) << "page size " << size;
+  }
+}
+
+TEST_P(TableSizes, TightOrVeryWide) {
+  // With automatic rows on an H100, 64 heads get tiles of 16, of 32 over fp8, and of 64 rows.
+  for (const int spare : sized(ints{200000}, ints{0, 200000}, ints{0, 30000, 200000})) {
+    for (const int heads : sized(ints{32}, ints{32, 64}, ints{32, 64})) {
+      problem roomy =
+          make(with_scales({.lengths = {sized(70, 300, 1500), 33}, .heads = heads, .spare_tokens = spare}));
+      EXPECT_TRUE(roomy.decodes_right()) << heads << " heads, room for " << spare << " more tokens";
+    }
   }
 }
 

@@ -37,17 +37,18 @@ void* buffer::to_device(const void* pointer) const {
   return offset <= host_.size() ? static_cast<std::uint8_t*>(device_.get()) + offset : nullptr;
 }
 
-scratch::scratch(std::size_t bytes) : bytes_(bytes), device_(allocate(bytes + (2 * guard_bytes))) {}
+scratch::scratch(std::size_t bytes, bool on_lines)
+    : bytes_(bytes),
+      guard_(on_lines ? guard_bytes / 128 * 128 : guard_bytes),
+      device_(allocate(bytes + (2 * guard_))) {}
 
-void* scratch::device() const { return static_cast<std::uint8_t*>(device_.get()) + guard_bytes; }
+void* scratch::device() const { return static_cast<std::uint8_t*>(device_.get()) + guard_; }
 
-void scratch::poison() const { backend::fill(device_.get(), 0xFF, bytes_ + (2 * guard_bytes)); }
+void scratch::poison() const { backend::fill(device_.get(), 0xFF, bytes_ + (2 * guard_)); }
 
-bool scratch::guards_intact() const {
-  return is_poison(0, guard_bytes) && is_poison(guard_bytes + bytes_, guard_bytes);
-}
+bool scratch::guards_intact() const { return is_poison(0, guard_) && is_poison(guard_ + bytes_, guard_); }
 
-bool scratch::is_poison() const { return is_poison(0, bytes_ + (2 * guard_bytes)); }
+bool scratch::is_poison() const { return is_poison(0, bytes_ + (2 * guard_)); }
 
 bool scratch::is_poison(std::size_t first, std::size_t bytes) const {
   std::vector<std::uint8_t> copy(bytes);

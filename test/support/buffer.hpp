@@ -52,7 +52,8 @@ class buffer {
 /// The same without a copy on the host, for a workspace, which may be large.
 class scratch {
  public:
-  explicit scratch(std::size_t bytes);
+  /// It is aligned to 16 bytes and no better, unless it is to start on a cache line of a GPU.
+  explicit scratch(std::size_t bytes, bool on_lines = false);
 
   [[nodiscard]] void* device() const;
   [[nodiscard]] std::size_t size() const { return bytes_; }
@@ -66,6 +67,7 @@ class scratch {
   [[nodiscard]] bool is_poison(std::size_t first, std::size_t bytes) const;
 
   std::size_t bytes_;
+  std::size_t guard_;
   device_memory device_;
 };
 

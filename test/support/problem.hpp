@@ -45,8 +45,10 @@ struct spec {
   bool batch_invariant = false;
   int rank = 0;
   int ranks = 1;
-  int holes = 3;  ///< top_k: k is the longest length plus this. The -1 entries lie anywhere.
+  int holes = 3;         ///< top_k: k is the longest length plus this. The -1 entries lie anywhere.
+  int spare_tokens = 0;  ///< that a page list or block table has room for, in all, beyond what it needs
   test::layout layout = layout::packed;
+  bool workspace_on_lines = true;  ///< aligned to 128 bytes, as from an allocator, or else only to 16
 
   float sm_scale = 0.1352F;
   float logit_cap = 6;  ///< for configs that have one

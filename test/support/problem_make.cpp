@@ -180,11 +180,11 @@ void problem::make_tables() {
   const int longest = batch == 0 || spec_.lengths.empty() ? 0 : local_length(std::ranges::max(spec_.lengths));
   if (config_->paging == table::page_list) {
     offsets = add_table(batch + 1);
-    entries = add_table(args.pages + gap);
+    entries = add_table(args.pages + gap + pages_for(spec_.spare_tokens, args.page_size));
     lengths = add_table(batch);
     args.page_list = {offsets.data(), entries.data(), std::ssize(entries), lengths.data()};
   } else if (config_->paging == table::block_table) {
-    const int width = pages_for(longest, args.page_size);
+    const int width = pages_for(longest + (spec_.spare_tokens / std::max(args.batch, 1)), args.page_size);
     entries = add_table(batch * (width + gap));
     lengths = add_table(batch);
     args.block_table = {entries.data(), width, width + gap, lengths.data()};
@@ -258,7 +258,7 @@ void problem::make_outputs() {
 
   const status sized = config_->workspace_size(args, args.workspace_bytes);
   if (!sized.ok()) throw std::invalid_argument(sized.message());
-  workspace_ = scratch(args.workspace_bytes);
+  workspace_ = scratch(args.workspace_bytes, spec_.workspace_on_lines);
   if (args.workspace_bytes > 0) args.workspace = workspace_.device();
 }
 
