@@ -18,6 +18,7 @@
 //   pack<T>(low, high)                two floats rounded to nearest even bf16 or fp16, in one word
 //   prefetch(pointer, bytes), prefetch_line(pointer)      hints to bring memory into L2
 //   touch(word)                       a hint to bring it into L1
+//   discard_line(pointer)             a hint that the 128 bytes from there on are no longer needed
 //   overlaps_launches                 whether a kernel can start before the one before it ends. If so:
 //   wait_for_previous_kernel()        all that the kernel before wrote is visible after this
 //   allow_next_kernel()               the next kernel may start

@@ -105,6 +105,7 @@ class slice_merge {
           visit_quad(static_cast<int>((quad + (j * row_units)) * 4),
                      scaled(parts.values[0][j], total.normaliser()));
       }
+      if (space_.is_large()) discard(first, end);
     }
     return true;
   }
@@ -134,6 +135,20 @@ class slice_merge {
       for (int j = 0; j < unit_quads; ++j) result.values[i][j] = space_.quads(place)[j * row_units];
     }
     return result;
+  }
+
+  /// Keeps L2 from writing the partials that the wave has just merged, from unit `first` on, back to memory.
+  /// Eight neighbouring lanes have read eight whole lines, unless a line is shared with another wave.
+  MLA_DEVICE void discard(int first, int end) const {
+    static_assert(merge_loads == 8);
+    if ((first | end | wave_units()) % 8 != 0) return;
+    const int lane = arch::fresh_lane();
+    const int part = ((lane % 8 / unit_quads) << ways_log2_) + ((lane << ways_log2_) / arch::wave_size);
+    const unsigned own = first + ((lane & (wave_units() - 1)) / 8 * 8);
+    const unsigned row = piece_.partials.first_row(part) + (own / row_units);
+    if (part < piece_.parts && static_cast<int>(own) < end)
+      arch::discard_line(
+          space_.quads((row * row_quads) + (own % row_units) + (lane % unit_quads * row_units)));
   }
 
   /// A softmax whose logits are the parts' LSE. Leaves the sums in the first part.

@@ -40,7 +40,8 @@ class workspace {
       : values_(static_cast<vec<float, 4>*>(args.workspace)),
         slots_(reinterpret_cast<cut_piece*>(static_cast<char*>(args.workspace) + plan.slots_offset)),
         lse_(reinterpret_cast<float*>(static_cast<char*>(args.workspace) + plan.lse_offset)),
-        lists_(plan.lists) {}
+        lists_(plan.lists),
+        is_large_(plan.slots_offset > (12 << 20)) {}
 
   /// Fills in the plan's offsets, and returns the size.
   static constexpr std::size_t lay_out(schedule_plan& plan) {
@@ -54,6 +55,9 @@ class workspace {
   [[nodiscard]] MLA_HOST_DEVICE vec<float, 4>* quads(std::uint32_t first) const { return values_ + first; }
   [[nodiscard]] MLA_HOST_DEVICE float& lse(std::uint32_t row) const { return lse_[row]; }
 
+  /// Whether writing the partials back to memory takes longer than telling L2 that it need not.
+  [[nodiscard]] MLA_HOST_DEVICE bool is_large() const { return is_large_; }
+
   [[nodiscard]] MLA_HOST_DEVICE cut_piece& slot(int index) const { return slots_[index]; }
   [[nodiscard]] MLA_HOST_DEVICE int slot_after(const cut_piece& piece) const {
     return lists_ + piece.partials.first_row(piece.part);
@@ -64,6 +68,7 @@ class workspace {
   cut_piece* slots_;
   float* lse_;
   int lists_;
+  bool is_large_;
 };
 
 /// Lists a piece if it has several parts, or ends the list if it has no rows, and returns the new end. Only

@@ -66,6 +66,7 @@ MLA_DEVICE const void* zero_row() {
 MLA_DEVICE void prefetch(const void* /*pointer*/, int /*bytes*/) {}
 MLA_DEVICE void prefetch_line(const void* /*pointer*/) {}
 MLA_DEVICE void touch(const std::int32_t* /*word*/) {}
+MLA_DEVICE void discard_line(void* /*line*/) {}
 MLA_DEVICE void wait_for_previous_kernel() {}
 MLA_DEVICE void allow_next_kernel() {}
 

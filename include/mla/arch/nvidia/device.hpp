@@ -110,6 +110,13 @@ MLA_DEVICE void touch(const std::int32_t* word) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(word) : "memory");
 }
 
+MLA_DEVICE void discard_line([[maybe_unused]] void* line) {
+#if __CUDA_ARCH__ >= 800
+  if (reinterpret_cast<std::uintptr_t>(line) % 128 == 0)
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+#endif
+}
+
 MLA_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
