@@ -18,8 +18,12 @@
 
 namespace mla::detail {
 
-/// About what a CU reads in the time of a merge and a launch.
-inline constexpr int prefetch_bytes = 96 * 1024;
+/// As many as a CU reads in the time of a merge and a launch. But the later rows hold up the first, which a
+/// short piece cannot make good.
+template <class Config>
+MLA_DEVICE int tokens_to_prefetch(const piece& piece) {
+  return min(max((piece.end - piece.begin) / 4, 96), 96 * 1024 / row_layout<Config>::bytes);
+}
 
 /// Which entries a workgroup needs is not known until the lengths are. If the table is small, the workgroups
 /// fetch all of it meanwhile, one cache line to each lane of the wave before thread `Threads`.
@@ -43,7 +47,7 @@ MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& pie
   const int index = (arch::fresh_lane() * ((Threads - First) / arch::wave_size)) + arch::wave_index() -
                     (First / arch::wave_size);
   const int token = piece.begin + index;
-  const bool has_token = index < prefetch_bytes / row_layout<Config>::bytes && token < piece.end;
+  const bool has_token = index < tokens_to_prefetch<Config>(piece) && token < piece.end;
   const std::int32_t entry = has_token ? read_entry(args, piece.request, token) : 0;
   if (index < piece.rows) prefetch_query(args, piece, index);
   if (has_token) prefetch_cache(args, locate_row(args, entry, token));
@@ -109,7 +113,8 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
   if (thread == 0) shared.guess_is_wrong = args.batch > scan_threads ? 1 : 0;
   if (thread == arch::wave_size) shared.schedule.prepare();
   arch::sync_workgroup();
-  Loop::prepare(loop);
+  // The last of the scanning waves has requests only in a large batch.
+  if (wave == (scan_threads / arch::wave_size) - 1) Loop::prepare(loop, arch::fresh_lane());
 
   MLA_NO_UNROLL
   for (bool guessing = true;; guessing = false) {
@@ -140,13 +145,13 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
     const auto list_first = [&](bool write) {
       return list_piece(args, plan, rest.ready, is_last, {.slot = arch::workgroup_index()}, write);
     };
-    if (wave == 0) shared.listed = list_first(false);
 
     arch::wait_for_previous_kernel();
     arch::allow_next_kernel();
     const request_words measured_now = measured.read_again(args);
     const request_words first_now = first.read_again(args);
     const bool entry_holds = !starts || head_start.start();
+    if (wave == 0) shared.listed = list_first(false);
     if (guessing && (!entry_holds || measured_now.differ(measured.words) || first_now.differ(first.words)))
       shared.guess_is_wrong = 1;
     arch::sync_workgroup();

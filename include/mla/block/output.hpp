@@ -37,7 +37,7 @@ MLA_DEVICE void write_output(const decode_args<Config>& args, query_row row, int
 template <int Threads, class Config>
 MLA_DEVICE void clear_padding(const decode_args<Config>& args) {
   constexpr int quads = Config::latent / 4;
-  if (args.qo_indptr == nullptr && args.batch > 0) [[likely]]
+  if (args.qo_indptr == nullptr) [[likely]]
     return;
   MLA_NO_UNROLL
   for (int token = first_padding_token(args) + arch::workgroup_index(); token < args.tokens;

@@ -8,8 +8,9 @@
 //   costs                   what the scheduler needs to know
 //   storage                 its shared memory
 //
-//   prepare(storage)        where launches overlap: set-up that reads no input. A barrier follows it.
-//   head_start_in(storage)  optional, where launches overlap: an object with which the last four waves
+//   prepare(storage, lane)  where launches overlap: one wave's set-up, which reads no input. A barrier
+//   follows. head_start_in(storage)  optional, where launches overlap: an object with which the last four
+//   waves
 //                           start on the first piece before run(); no_head_start lists its members
 //   run(storage, pieces, body)
 //                           calls body(state, piece) in each thread for each piece that `bool

@@ -34,8 +34,10 @@ MLA_DEVICE std::uint32_t pack_fp8(const vec<float, 4>& values) {
   return word;
 }
 
-/// Exchanges the two middle codes of a word.
-MLA_DEVICE std::uint32_t transpose_fp8(std::uint32_t word) { return __byte_perm(word, 0, 0x3120); }
+/// Code i of each half of two words: from a, b, a, b.
+MLA_DEVICE std::uint32_t interleave_fp8(std::uint32_t a, std::uint32_t b, int i) {
+  return __byte_perm(a, b, i == 0 ? 0x6240 : 0x7351);
+}
 
 // clang-format off
 #define MLA_SUMS_8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \

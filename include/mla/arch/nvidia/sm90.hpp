@@ -20,11 +20,9 @@ MLA_DEVICE shared_address address_of(const void* pointer) {
   return static_cast<shared_address>(__cvta_generic_to_shared(pointer));
 }
 
-MLA_DEVICE int shuffle(int x, int lane) { return __shfl_sync(~0U, x, lane); }
-
 /// `lane` counts within each group of `Lanes`.
 template <int Lanes = wave_size>
-MLA_DEVICE const unsigned char* shuffle(const unsigned char* x, int lane) {
+MLA_DEVICE const unsigned char* from_lane(const unsigned char* x, int lane) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const unsigned char*>(
       __shfl_sync(~0U, reinterpret_cast<unsigned long long>(x), lane, Lanes));
@@ -38,7 +36,7 @@ MLA_DEVICE int fresh_thread() {
 }
 
 /// x, which the compiler then holds in one register rather than working it out again from its parts.
-MLA_DEVICE int opaque(int x) { return shuffle(x, fresh_lane()); }
+MLA_DEVICE int opaque(int x) { return from_lane(x, fresh_lane()); }
 
 MLA_DEVICE unsigned ballot(bool x) { return __ballot_sync(~0U, static_cast<int>(x)); }
 
@@ -165,6 +163,13 @@ MLA_DEVICE void store_matrices(shared_address row, const vec<std::uint32_t, 4>& 
                : "memory");
 }
 
+/// The inverse of load_matrices_transposed.
+MLA_DEVICE void store_matrices_transposed(shared_address row, const vec<std::uint32_t, 4>& m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 /// to_float on the conversion units, where they know the type.
 template <class T>
 MLA_DEVICE float widen(T x) {
@@ -187,6 +192,18 @@ MLA_DEVICE std::uint32_t extend_bytes(std::uint32_t word, int low, int high) {
 /// A word whose low half is half `a_half` of `a`, and whose high half is half `b_half` of `b`.
 MLA_DEVICE std::uint32_t select_halves(std::uint32_t a, int a_half, std::uint32_t b, int b_half) {
   return __byte_perm(a, b, (a_half == 0 ? 0x10 : 0x32) | (b_half == 0 ? 0x5400 : 0x7600));
+}
+
+/// Of a pair of bf16.
+MLA_DEVICE std::uint32_t abs_bf16(std::uint32_t pair) {
+  asm("abs.bf16x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/// The larger magnitudes of two pairs of bf16, with arbitrary signs. A NaN is passed over.
+MLA_DEVICE std::uint32_t larger_bf16(std::uint32_t a, std::uint32_t b) {
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 /// Multiplies two pairs of bf16, keeping subnormals.

@@ -41,7 +41,7 @@ struct shared_operand {
   /// `block_stride` is the distance to the next 64 columns of a transposed operand that is wider than a
   /// block.
   MLA_DEVICE static shared_operand at(shared_address start, int block_stride = 1024) {
-    return {(static_cast<std::uint32_t>(shuffle(static_cast<int>(start), 0)) >> 4) |
+    return {(static_cast<std::uint32_t>(uniform(static_cast<int>(start))) >> 4) |
             static_cast<std::uint32_t>(block_stride >> 4) << 16};
   }
 

@@ -56,18 +56,20 @@ class row_gather {
     rows.present = arch::ballot(own.state == row_state::present) >> (first_lane + row(0));
     MLA_UNROLL
     for (int i = 0; i < 4; ++i) {
-      rows.latent[i] = arch::shuffle(own.latent, first_lane + row(i));
-      if constexpr (Config::rope > 0) rows.rope[i] = arch::shuffle(own.rope, first_lane + row(i));
+      rows.latent[i] = arch::from_lane(own.latent, first_lane + row(i));
+      if constexpr (Config::rope > 0) rows.rope[i] = arch::from_lane(own.rope, first_lane + row(i));
     }
     return rows;
   }
 
-  /// Rows that are not present become zeros.
-  MLA_DEVICE void start(const own_rows& rows, arch::l2_policy policy) const {
+  /// Rows that are not present become zeros. before(i) comes before the warp's i-th four rows.
+  template <class Before>
+  MLA_DEVICE void start(const own_rows& rows, arch::l2_policy policy, Before before) const {
     const arch::shared_address stage = arch::address_of(&tile_);
     const int byte = chunk() * arch::chunk_bytes;
     MLA_UNROLL
     for (int i = 0; i < 4; ++i) {
+      before(i);
       const bool present = (rows.present >> (4 * i) & 1) != 0;
       MLA_UNROLL
       for (int block = 0; block < tile::latent_blocks; ++block) {
@@ -79,11 +81,19 @@ class row_gather {
   }
 
   /// The scales of the warp's rows, two lanes to a row. The sources are as for share().
-  MLA_DEVICE void start_scales(const row_source& own, int first_lane) const {
+  MLA_DEVICE void start_scales(const row_source& own, int first_lane,
+                               [[maybe_unused]] arch::l2_policy policy) const {
     const int token = first_token_ + (lane_ / 2);
-    const unsigned char* scales = arch::shuffle(own.scales, first_lane + (lane_ / 2));
+    const unsigned char* scales = arch::from_lane(own.scales, first_lane + (lane_ / 2));
     const bool present =
-        arch::shuffle(static_cast<int>(own.state == row_state::present), first_lane + (lane_ / 2)) != 0;
+        arch::from_lane(static_cast<int>(own.state == row_state::present), first_lane + (lane_ / 2)) != 0;
+    if constexpr (ops::scale_bytes == arch::chunk_bytes && !ops::scales_values) {
+      if (!arch::any(reinterpret_cast<std::uintptr_t>(scales) % arch::chunk_bytes != 0)) [[likely]] {
+        if (lane_ % 2 == 0)
+          arch::copy_16(arch::address_of(&notes_.scale_bytes[token]), scales, present, policy);
+        return;
+      }
+    }
     int offset = 0;
     if constexpr (ops::scales_values) {
       offset = static_cast<int>(reinterpret_cast<std::uintptr_t>(scales) % 4);

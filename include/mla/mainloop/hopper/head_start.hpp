@@ -38,8 +38,9 @@ class head_start {
     if constexpr (query_rows > 0) query_.start(shared_.math.query);
     arch::commit_copies();
     if (has_tile_) {
-      first_stage().start(first_stage().share(source_, 0), arch::l2_policy(read_once_));
-      if constexpr (operands<Config>::scale_count > 0) first_stage().start_scales(source_, 0);
+      const arch::l2_policy policy(read_once_);
+      first_stage().start(first_stage().share(source_, 0), policy, [](int /*rows*/) {});
+      if constexpr (operands<Config>::scale_count > 0) first_stage().start_scales(source_, 0, policy);
       shared_.notes[0].mask[first_token_ + (lane() % wave_tokens)] = token_mask(source_.state);
     }
     arch::commit_copies();

@@ -22,7 +22,8 @@ template <class Config, class Storage>
 class loader {
   static constexpr int query_rows = stored_query_rows<decltype(Storage::math)>;
   static constexpr int lookup_tokens = 2 * tile_tokens;
-  static constexpr int tiles_in_flight = ceil_div(32 * 1024 / tile_tokens, operands<Config>::bytes);
+  /// A batch of copies is a quarter of a tile.
+  static constexpr int batches_in_flight = 4 * ceil_div(32 * 1024 / tile_tokens, operands<Config>::bytes);
 
  public:
   /// At a tile's `filled`: each thread for its copies, and for its notes.
@@ -48,6 +49,7 @@ class loader {
       if (wave_ == 0) post_piece(shared_.pieces, posts_, pieces);
       ++posts_;
     }
+    arch::commit_copies();  // the wait covers only closed batches
     arch::wait_for_copies<0>();
   }
 
@@ -115,14 +117,16 @@ class loader {
     const row_gather<Config> gather(shared_.tiles[ring_.slot], notes, first_token(), lane_);
     const auto rows = gather.share(own, half * wave_tokens);
     notes.drained.wait(ring_.lap ^ 1);
-    arch::wait_for_copies<tiles_in_flight - 1>();
-    gather.start(rows, policy);
-    if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens);
+    gather.start(rows, policy, [](int i) {
+      if (i > 0) arch::commit_copies();
+      arch::wait_for_copies<batches_in_flight - 1>();
+    });
+    if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens, policy);
     arch::commit_copies();
     notes.filled.arrive_after_copies();
     // Both halves of the warp store, because a branch here makes ptxas compile the whole loop as divergent.
     notes.mask[first_token() + (lane_ % wave_tokens)] = token_mask(static_cast<row_state>(
-        arch::shuffle(static_cast<int>(own.state), (half * wave_tokens) + (lane_ % wave_tokens))));
+        arch::from_lane(static_cast<int>(own.state), (half * wave_tokens) + (lane_ % wave_tokens))));
     notes.filled.arrive();
     ring_.advance();
   }

@@ -3,7 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "mla/arch/nvidia/fp8.hpp"
+#include "mla/arch/nvidia/vote.hpp"
 #include "mla/format/mxfp4.hpp"
 #include "mla/mainloop/hopper/narrow_storage.hpp"
 
@@ -18,6 +21,7 @@ class score_span {
   using ops = operands<Config>;
   using query = typename Config::query;
   static constexpr int per_unit = 16 / element<T>::bits;
+  static constexpr int terms = ops::template terms_for<T>;
 
  public:
   static constexpr int values = max(step, 8 * per_unit);
@@ -39,12 +43,21 @@ class score_span {
         const auto words = stored.template words<2 * per_unit>(
             (8 * row) + place.g(), first + (8 * chunk) + (2 * per_unit * place.t()));
         MLA_UNROLL
-        for (int i = 0; i < per_unit * ops::query_terms; ++i) {
+        for (int i = 0; i < per_unit * terms; ++i) {
           const int pair = i % per_unit;
           query_[i / per_unit][row / 2][pair / 2][(2 * ((pair + chunk) % 2)) + (row % 2)] =
               ops::template query_pair<T>(words, value_of(pair, 0), value_of(pair, 1), i / per_unit);
         }
       }
+    }
+  }
+
+  /// Calls visit(word) for a q that has to be taken from bf16 to fp16.
+  template <class Visit>
+  MLA_DEVICE void for_each_bf16_pair([[maybe_unused]] Visit visit) {
+    if constexpr (ops::template converts_keys<T>) {
+      MLA_UNROLL
+      for (int i = 0; i < 4 * Bands; ++i) visit(query_[0][i / 4][0][i % 4]);
     }
   }
 
@@ -61,11 +74,11 @@ class score_span {
       for (int i = 0; i < 2 * steps; ++i) pairs[i] = pair(words, column, i);
       finish(column, pairs);
       MLA_UNROLL
-      for (int i = 0; i < steps * Bands * ops::query_terms; ++i) {
+      for (int i = 0; i < steps * Bands * terms; ++i) {
         const int k = i / Bands % steps;
-        arch::wave_product<typename ops::type>(scores[i % Bands][column],
-                                               query_[i / Bands / steps][i % Bands][k],
-                                               {pairs[2 * k], pairs[(2 * k) + 1]});
+        arch::wave_product<typename ops::template key_type<T>>(scores[i % Bands][column],
+                                                               query_[i / Bands / steps][i % Bands][k],
+                                                               {pairs[2 * k], pairs[(2 * k) + 1]});
       }
     }
   }
@@ -79,6 +92,8 @@ class score_span {
   MLA_DEVICE static std::uint32_t pair(const vec<std::uint32_t, 4> (&words)[chunks], int column, int i) {
     if constexpr (per_unit == 1) {
       return words[column / 2][(column % 2 * 2) + i];
+    } else if constexpr (ops::template converts_keys<T>) {
+      return arch::fp8_to_fp16(words[0][column], i);
     } else if constexpr (per_unit == 2) {
       return ops::widen_bytes(words[0][column], 2 * i, (2 * i) + 1);
     } else {
@@ -86,7 +101,7 @@ class score_span {
     }
   }
 
-  arch::wave_a query_[ops::query_terms][Bands][steps];
+  arch::wave_a query_[terms][Bands][steps];
 };
 
 /// Applies the power-of-two scales of a warp's `Spans` spans, each of which has one. Lane l holds those of
@@ -117,7 +132,7 @@ class span_scales {
 
  private:
   MLA_DEVICE static void multiply(vec<std::uint32_t, 4>& pairs, int exponent_bits, int token) {
-    const auto factors = static_cast<std::uint32_t>(arch::shuffle(exponent_bits * 0x800080, token));
+    const auto factors = static_cast<std::uint32_t>(arch::from_lane(exponent_bits * 0x800080, token));
     MLA_UNROLL
     for (int i = 0; i < 4; ++i) pairs[i] = arch::multiply_bf16(pairs[i], factors);
   }
@@ -136,6 +151,8 @@ class slice_scorer {
   using sums = typename latent_span::sums;
   static constexpr int slice_values = Config::latent / slices;
   static constexpr int spans = slice_values / latent_span::values;
+  static constexpr bool fits_query =
+      ops::template converts_keys<typename ops::latent_type> && std::is_same_v<typename Config::query, bf16>;
 
  public:
   /// Warps w and w + 4 share a scheduler, so they get different halves, and slices of which at most one has a
@@ -149,6 +166,7 @@ class slice_scorer {
     if (has_rope()) rope_.load_query(query, first_rope_value(), place_);
     MLA_UNROLL
     for (int i = 0; i < spans; ++i) latent_[i].load_query(query, first_value(i), place_);
+    if constexpr (fits_query) fit_query();
   }
 
   MLA_DEVICE void score(post& shared, const cache_tile<Config>& tile, const tile_notes<Config>& notes) const {
@@ -163,6 +181,11 @@ class slice_scorer {
       }
     } else {
       add_spans(scores, tile, notes, [](int /*span*/, int /*column*/, auto& /*pairs*/) {});
+    }
+    if constexpr (fits_query && !ops::scales_sums) {
+      MLA_UNROLL
+      for (int i = 0; i < bands * half_columns; ++i)
+        scores[i % bands][i / bands] = scaled(scores[i % bands][i / bands], unit_);
     }
     store(shared, scores);
   }
@@ -194,6 +217,27 @@ class slice_scorer {
   [[nodiscard]] MLA_DEVICE int rope_offset() const {
     return cache_tile<Config>::rope_offset((half() * half_tokens) + rope_span::token_of(place_.lane),
                                            (slice() * rope_span::chunks) + rope_span::chunk_of(place_.lane));
+  }
+
+  /// Takes a bf16 q to fp16, times the power of two that brings the warp's largest value to the top of that
+  /// range. Values down to 2^-29 of the largest stay exact. From 2^30 on, the scores are NaN.
+  MLA_DEVICE void fit_query() {
+    const auto for_each_pair = [&](auto visit) {
+      if (has_rope()) rope_.for_each_bf16_pair(visit);
+      MLA_UNROLL
+      for (latent_span& span : latent_) span.for_each_bf16_pair(visit);
+    };
+    std::uint32_t largest = 0;
+    for_each_pair([&](std::uint32_t pair) { largest = arch::larger_bf16(largest, pair); });
+    const int exponent =
+        arch::wave_max(static_cast<int>(max(largest >> 23 & 0xFF, largest >> 7 & 0xFF))) - 127;
+    const int top = clamp(exponent, -96, 29);
+    // With fp16's bias, 112 less, the magnitudes only have to be shifted.
+    const std::uint32_t factors = bit_cast<std::uint32_t>(power_of_two(15 - top - 112)) / 0x10000 * 0x10001;
+    for_each_pair([&](std::uint32_t& pair) {
+      pair = (arch::multiply_bf16(arch::abs_bf16(pair), factors) << 3) | (pair & 0x80008000U);
+    });
+    unit_ = exponent > top ? not_a_number : power_of_two(top - 15);
   }
 
   /// The rope span is number `spans`.
@@ -247,8 +291,8 @@ class slice_scorer {
     MLA_UNROLL
     for (int i = 0; i < 2 * half_columns; ++i) {
       const int token = (half() * half_tokens) + (i / 2 * 8) + (2 * place_.t()) + (i % 2);
-      const float scale =
-          notes.scales(token)[first_value(0) / ops::scale_block] * power_of_two(-ops::score_exponent);
+      const float scale = notes.scales(token)[first_value(0) / ops::scale_block] *
+                          (fits_query ? unit_ : power_of_two(-ops::score_exponent));
       MLA_UNROLL
       for (int row = 0; row < 2 * bands; ++row) scores[row / 2][i / 2][(row % 2 * 2) + (i % 2)] *= scale;
     }
@@ -267,6 +311,7 @@ class slice_scorer {
   narrow_place place_;
   int latent_offset_;
   int rope_offset_;
+  float unit_;  // of the sums, after fit_query()
   latent_span latent_[spans];
   rope_span rope_;
 };

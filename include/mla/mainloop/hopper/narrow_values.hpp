@@ -82,15 +82,13 @@ class output_columns {
     for (int band = 0; band < bands; ++band) {
       const vec<float, 2> normalisers = shared.normalisers[band][place_.g()];
       const vec<float, 2> lse = shared.lse[band][place_.g()];
-      // With only two columns of each row, neighbouring lanes swap so that each has four of one.
       MLA_UNROLL
-      for (int i = 0; i < min(per_unit, 2); ++i) {
-        const bool lower = per_unit == 1 ? place_.t() % 2 != 0 : i != 0;
-        const int row = (band * band_rows) + (lower ? 8 : 0) + place_.g();
-        const auto visit_quad = visit(min(row, rows - 1), lower ? lse[1] : lse[0]);
+      for (int lower = 0; lower < 2; ++lower) {
+        const int row = (band * band_rows) + (8 * lower) + place_.g();
+        const auto visit_quad = visit(min(row, rows - 1), lse[lower]);
         MLA_UNROLL
-        for (int j = 0; j < chunks * ceil_div(per_unit, 2); ++j) {
-          const vec<float, 4> values = scaled(quad(band, j, lower), lower ? normalisers[1] : normalisers[0]);
+        for (int j = 0; j < columns / 16; ++j) {
+          const vec<float, 4> values = scaled(quad(band, j, lower), normalisers[lower]);
           if (row < rows) visit_quad(quad_column(j), values);
         }
       }
@@ -118,34 +116,38 @@ class output_columns {
   }
 
   /// The lane's j-th four columns of the upper or lower row.
-  [[nodiscard]] MLA_DEVICE vec<float, 4> quad(int band, int j, bool lower) const {
+  [[nodiscard]] MLA_DEVICE vec<float, 4> quad(int band, int j, int lower) const {
     vec<float, 4> values;
     if constexpr (per_unit == 1) {
-      const arch::wave_sums& own = sums_[band][j][0];
+      // A lane has only two columns of each chunk, so neighbours swap: the even one takes the first chunk's.
+      const bool odd = place_.t() % 2 != 0;
       MLA_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const float received = arch::shuffle_xor(lower ? own[i] : own[i + 2], 1);
-        values[i] = lower ? received : own[i];
-        values[i + 2] = lower ? own[i + 2] : received;
+        const float left = sums_[band][2 * j][0][(2 * lower) + i];
+        const float right = sums_[band][(2 * j) + 1][0][(2 * lower) + i];
+        const float received = arch::shuffle_xor(odd ? left : right, 1);
+        values[i] = odd ? received : left;
+        values[i + 2] = odd ? right : received;
       }
     } else {
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int value = (j % (per_unit / 2) * 4) + i;  // of the lane's two units
-        values[i] = sums_[band][j / (per_unit / 2)][value % per_unit][(lower ? 2 : 0) + (value / per_unit)];
+        values[i] = sums_[band][j / (per_unit / 2)][value % per_unit][(2 * lower) + (value / per_unit)];
       }
     }
     return values;
   }
 
   [[nodiscard]] MLA_DEVICE int quad_column(int j) const {
+    if constexpr (per_unit == 1)
+      return (place_.wave * columns) + (16 * j) + (place_.t() % 2 * 8) + (place_.t() / 2 * 4);
     constexpr int chunk_quads = ceil_div(per_unit, 2);
     return (place_.wave * columns) + (j / chunk_quads * chunk_columns) + (place_.t() * per_unit / 2 * 4) +
            (j % chunk_quads * 4);
   }
 
   narrow_place place_;
-
   arch::wave_sums sums_[bands][chunks][per_unit];
 };
 

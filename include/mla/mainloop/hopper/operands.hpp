@@ -21,8 +21,17 @@ struct operands : row_layout<Config> {
   /// Narrow formats are widened to bf16, because probabilities need its range.
   using type = std::conditional_t<std::is_same_v<typename Config::cache, fp16>, fp16, bf16>;
 
+  /// The narrow loop's keys. e4m3fn has conversion units, which are a fifth quicker and give fp16.
+  template <class T>
+  static constexpr bool converts_keys = std::is_same_v<T, fp8_e4m3fn>;
+  template <class T>
+  using key_type = std::conditional_t<converts_keys<T>, fp16, type>;
+
   /// An fp16 q does not fit in bf16, but is the exact sum of two.
-  static constexpr int query_terms = std::is_same_v<query, fp16> && std::is_same_v<type, bf16> ? 2 : 1;
+  template <class T>
+  static constexpr int terms_for = std::is_same_v<query, fp16> && std::is_same_v<key_type<T>, bf16> ? 2 : 1;
+  static constexpr int query_terms =
+      max(terms_for<typename row::latent_type>, terms_for<typename row::rope_type>);
 
   /// Scales that are powers of two go into the widened values. Others go into the scores and probabilities.
   static constexpr bool scales_values = row::scale_count > 0 && sizeof(typename row::scale_type) == 1;
@@ -33,9 +42,11 @@ struct operands : row_layout<Config> {
   template <class T>
   static constexpr int cache_exponent = scales_values ? -24 : element<T>::widened_exponent;
   template <class T>
-  static constexpr int query_exponent = cache_exponent<T> < -64 ? 64 : 0;
+  static constexpr int query_exponent = cache_exponent<T> < -64 && !converts_keys<T> ? 64 : 0;
   static constexpr int latent_exponent = cache_exponent<typename row::latent_type>;
-  static constexpr int score_exponent = latent_exponent + query_exponent<typename row::latent_type>;
+  static constexpr int score_exponent = converts_keys<typename row::latent_type>
+                                            ? 0
+                                            : latent_exponent + query_exponent<typename row::latent_type>;
   static constexpr int weight_exponent = std::is_same_v<type, fp16> ? 15
                                          : latent_exponent >= -64   ? 0
                                          : scales_sums              ? 88
@@ -65,9 +76,10 @@ struct operands : row_layout<Config> {
   using query_words = vec<std::uint32_t, Count * sizeof(query) / 4>;
 
   /// Values `low` and `high` of those, as one term of an operand that will meet cache elements of type T.
+  /// A bf16 q stays bf16.
   template <class T, class Words>
   MLA_DEVICE static std::uint32_t query_pair(const Words& words, int low, int high, int term) {
-    if constexpr (std::is_same_v<query, type>) {
+    if constexpr (std::is_same_v<query, key_type<T>> || std::is_same_v<query, bf16>) {
       const bool as_loaded = low % 2 == 0 && high == low + 1;
       const std::uint32_t pair =
           as_loaded ? words[low / 2]
@@ -75,7 +87,7 @@ struct operands : row_layout<Config> {
       if constexpr (query_exponent<T> == 0) return pair;
       return arch::multiply_bf16(pair, ((127 + query_exponent<T>) << 7) * 0x10001U);
     } else {
-      return arch::pack<type>(query_term<T>(words, low, term), query_term<T>(words, high, term));
+      return arch::pack<key_type<T>>(query_term<T>(words, low, term), query_term<T>(words, high, term));
     }
   }
 

@@ -70,14 +70,13 @@ struct pipeline : by_job<Config> {
 
   using storage = shared_storage<Config, typename Math::storage, stages>;
 
-  MLA_DEVICE static void prepare(storage& shared) {
-    const int thread = arch::thread_index();
-    if (thread < stages) {
-      shared.notes[thread].filled.init(loader<Config, storage>::arrivals);
-      shared.notes[thread].drained.init(Math::arrivals);
+  MLA_DEVICE static void prepare(storage& shared, int lane) {
+    if (lane < stages) {
+      shared.notes[lane].filled.init(loader<Config, storage>::arrivals);
+      shared.notes[lane].drained.init(Math::arrivals);
     }
-    prepare_pieces(shared.pieces, threads);
-    if (thread == 0) shared.math.prepare();
+    prepare_pieces(shared.pieces, threads, lane);
+    if (lane == 0) shared.math.prepare();
   }
 
   MLA_DEVICE static auto head_start_in(storage& shared) { return head_start<Config, storage>(shared); }

@@ -79,10 +79,10 @@ struct piece_slot {
 inline constexpr int piece_slots = 4;
 
 /// One warp posts the pieces, and all the workgroup's threads read them.
-MLA_DEVICE void prepare_pieces(piece_slot* slots, int threads) {
-  if (const int thread = arch::thread_index(); thread < piece_slots) {
-    slots[thread].filled.init(arch::wave_size);
-    slots[thread].drained.init(threads);
+MLA_DEVICE void prepare_pieces(piece_slot* slots, int threads, int lane) {
+  if (lane < piece_slots) {
+    slots[lane].filled.init(arch::wave_size);
+    slots[lane].drained.init(threads);
   }
 }
 

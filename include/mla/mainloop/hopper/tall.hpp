@@ -5,7 +5,9 @@
 //   group 0   score 0   weigh 0   accumulate 0   score 2   accumulate 1   weigh 2   accumulate 2
 //   group 1   score 1             accumulate 0   weigh 1   accumulate 1   score 3   accumulate 2
 //
-// So one group's products fill the other's softmax, and one buffer of weights is enough.
+// So one group's products fill the other's softmax, and one buffer of weights is enough. Under
+// precision::fast that buffer holds two tiles' weights, and a group weighs its own tile before it accumulates
+// both.
 //
 // Every branch in attend() is taken by whole warps, and the compiler can tell. One that splits a warp can
 // make it give up the uniform registers for the whole loop, which then spills.
@@ -14,6 +16,7 @@
 #include <cstdint>
 
 #include "mla/mainloop/hopper/pipeline.hpp"
+#include "mla/mainloop/hopper/tall_fp8_product.hpp"
 #include "mla/mainloop/hopper/tall_products.hpp"
 #include "mla/mainloop/hopper/tall_softmax.hpp"
 
@@ -50,10 +53,12 @@ struct tall_storage {
 template <class Config, class Storage, int Rows>
 class tall_math {
   using products = tall_products<Config, Rows>;
+  using fp8_product = tall_fp8_product<Config, Rows>;
   using softmax = tall_softmax<Config, Rows>;
   using fragment = typename products::fragment;
   using position = ring_position<Storage::stages>;
   static constexpr int staged_rows = Rows / 2;
+  static constexpr bool fast = tall_types<Config>::fast;
 
  public:
   MLA_DEVICE explicit tall_math(Storage& shared) : shared_(shared), softmax_(shared.math.softmax, wave_) {}
@@ -66,21 +71,10 @@ class tall_math {
     const int end = arch::uniform(piece.end);
     reset(args, piece, output_scale);
 
-    // A round takes this group's tile at `first`, and the other group's before it.
-    MLA_NO_UNROLL
-    for (int first = begin + (group() * tile_tokens); first - tile_tokens < end; first += 2 * tile_tokens) {
-      const position before = ring_;
-      if (first > begin) ring_.advance();
-      fragment scores;
-      const bool masks_some = first < end && score(scores, first);
-      if (first > begin) accumulate_foreign(before);
-      if (first >= end) break;
-      softmax_.to_exponents(to_logit, scores);
-      if (masks_some) mask(scores, first);
-      if (first > begin) notes(before).drained.wait(before.lap);  // which frees the weights
-      weigh(scores);
-      accumulate(ring_, [] {});
-      ring_.advance();
+    if constexpr (fast) {
+      run_fast_rounds(begin, end, to_logit);
+    } else {
+      run_rounds(begin, end, to_logit);
     }
     share_totals();
   }
@@ -110,8 +104,11 @@ class tall_math {
   [[nodiscard]] MLA_DEVICE products tile(position at) const {
     return products(shared_.math.operands, shared_.tiles[at.slot], notes(at));
   }
-  [[nodiscard]] MLA_DEVICE tall_scratch<Rows>& scratch() const {
-    return reinterpret_cast<tall_scratch<Rows>&>(shared_.math.operands.weights);
+  /// In the place of the weights that a group writes.
+  [[nodiscard]] MLA_DEVICE tall_scratch<Rows>& scratch(int writer = 0) const {
+    static_assert(sizeof(tall_scratch<Rows>) <= fp8_product::weight_bytes);
+    return reinterpret_cast<tall_scratch<Rows>&>(
+        shared_.math.operands.weights[0][fast ? writer * fp8_product::weight_bytes : 0]);
   }
   /// A tile's masks, once they are read, make room for its peaks: see tall_softmax::move().
   [[nodiscard]] MLA_DEVICE row_values<Rows>& peaks(position at) const {
@@ -155,9 +152,69 @@ class tall_math {
     sync_groups(1);
   }
 
+  /// A round takes this group's tile at `first`, and the other group's before it.
+  MLA_DEVICE void run_rounds(int begin, int end, const logit_scale<Config>& to_logit) {
+    MLA_NO_UNROLL
+    for (int first = begin + (group() * tile_tokens); first - tile_tokens < end; first += 2 * tile_tokens) {
+      const position before = ring_;
+      if (first > begin) ring_.advance();
+      fragment scores;
+      const bool masks_some = first < end && score(scores, first);
+      if (first > begin) {
+        wait_until_filled(before);
+        accumulate(before, [&] { follow_post(before); });
+      }
+      if (first >= end) break;
+      softmax_.to_exponents(to_logit, scores);
+      if (masks_some) mask(scores, first);
+      if (first > begin) wait_until_drained(before);  // which frees the weights
+      weigh(scores);
+      accumulate(ring_, [&] { wait_for_post(ring_); });
+      ring_.advance();
+    }
+  }
+
+  /// The same rounds, with both tiles accumulated at the end, when the scores have left their registers.
+  MLA_DEVICE void run_fast_rounds(int begin, int end, const logit_scale<Config>& to_logit) {
+    position own_before;
+    MLA_NO_UNROLL
+    for (int first = begin + (group() * tile_tokens); first - tile_tokens < end; first += 2 * tile_tokens) {
+      const position before = ring_;
+      if (first > begin) {
+        ring_.advance();
+        wait_until_filled(before);
+      }
+      bool moved = false;
+      if (first < end) {
+        fragment scores;
+        const bool masks_some = score(scores, first);
+        if (first > begin) follow_post(before);
+        softmax_.to_exponents(to_logit, scores);
+        if (masks_some) mask(scores, first);
+        if (first - tile_tokens > begin) wait_until_drained(own_before);  // which frees this group's weights
+        moved = arch::any(weigh(scores));
+        wait_for_post(ring_);  // now, since the other group may post again once its tile is drained
+      } else if (first > begin) {
+        follow_post(before);
+      }
+
+      MLA_NO_UNROLL
+      for (int own = first > begin ? 0 : 1; own < (first < end ? 2 : 1); ++own) {
+        const position at = own != 0 ? ring_ : before;
+        if (own != 0 && moved) softmax_.rescale(peaks(at), output_);
+        fp8_product(&scratch(own != 0 ? group() : 1 - group()))
+            .accumulate(output_, shared_.tiles[at.slot], group());
+        notes(at).drained.arrive();
+      }
+      if (first >= end) break;
+      own_before = ring_;
+      ring_.advance();
+    }
+  }
+
   /// Returns whether any of the warp's scores needs a mask.
   MLA_DEVICE bool score(fragment& scores, int first) const {
-    notes(ring_).filled.wait(ring_.lap);
+    wait_until_filled(ring_);
     const int token = (16 * place_.wave) + (place_.lane % 16);
     const bool all_see = first + token < shared_.math.seen_by_all;
     const bool has_mask = arch::any(notes(ring_).mask[token] != 0.0F || !all_see);
@@ -179,38 +236,48 @@ class tall_math {
     }
   }
 
-  /// Turns exponents into weights and posts them.
-  MLA_DEVICE void weigh(fragment& exponents) {
+  /// Turns exponents into weights and posts them. Returns whether the offsets moved. Under precision::fast
+  /// the output is not yet rescaled for that, as the foreign tile is still to be added.
+  MLA_DEVICE bool weigh(fragment& exponents) {
     const bool moves = softmax_.must_move(exponents);
     if (moves) {
-      softmax_.move(exponents, scratch().by_wave, peaks(ring_));
-      softmax_.rescale(peaks(ring_), output_);
+      softmax_.move(exponents, scratch(group()).by_wave, peaks(ring_));
+      softmax_.rescale_sums(peaks(ring_));
+      if constexpr (!fast) softmax_.rescale(peaks(ring_), output_);
     }
     softmax_.add(exponents);
-    tile(ring_).store_weights(exponents);
+    if constexpr (fast) {
+      fp8_product(&scratch(group())).store_weights(exponents);
+    } else {
+      tile(ring_).store_weights(exponents);
+    }
     if (wave_ % 4 == 0) shared_.math.news = moves ? softmax_.state() : offset_state::unchanged;
     arch::publish_to_products();
     shared_.math.posted.arrive();
+    return moves;
   }
 
-  template <class Posted>
-  MLA_DEVICE void accumulate(position at, Posted posted) {
-    tile(at).accumulate(output_, group(), [&] {
-      shared_.math.posted.wait((at.slot + (at.lap * Storage::stages)) & 1);  // the parity of its number
-      posted();
-    });
+  MLA_DEVICE void wait_until_filled(position at) const { notes(at).filled.wait(at.lap); }
+  MLA_DEVICE void wait_until_drained(position at) const { notes(at).drained.wait(at.lap); }
+
+  MLA_DEVICE void wait_for_post(position at) const {
+    shared_.math.posted.wait((at.slot + (at.lap * Storage::stages)) & 1);  // the parity of its number
+  }
+
+  /// For a tile that the other group scored.
+  MLA_DEVICE void follow_post(position at) {
+    wait_for_post(at);
+    const auto news = static_cast<offset_state>(arch::uniform(static_cast<int>(shared_.math.news)));
+    if (news == offset_state::unchanged) return;
+    softmax_.follow(news);
+    softmax_.rescale_sums(peaks(at));
+    softmax_.rescale(peaks(at), output_);
+  }
+
+  template <class Ready>
+  MLA_DEVICE void accumulate(position at, Ready ready) {
+    tile(at).accumulate(output_, group(), ready);
     notes(at).drained.arrive();
-  }
-
-  /// A tile that the other group scored.
-  MLA_DEVICE void accumulate_foreign(position at) {
-    notes(at).filled.wait(at.lap);
-    accumulate(at, [&] {
-      const auto news = static_cast<offset_state>(arch::uniform(static_cast<int>(shared_.math.news)));
-      if (news == offset_state::unchanged) return;
-      softmax_.follow(news);
-      softmax_.rescale(peaks(at), output_);
-    });
   }
 
   MLA_DEVICE void share_totals() {

@@ -17,7 +17,7 @@ inline constexpr int tall_waves = 8;  // that do the math
 ///
 ///                 scores                                     output
 ///   accurate      fp16, with q scaled to fit                 bf16, for the range of the weights
-///   fast          e4m3fn as it is, q as two such terms       fp16
+///   fast          e4m3fn as it is, q as two such terms       e4m3fn: see tall_fp8_product.hpp
 template <class Config>
 struct tall_types : row_layout<Config> {
   using row = row_layout<Config>;
@@ -29,8 +29,6 @@ struct tall_types : row_layout<Config> {
   /// A bf16 rope part is read from shared memory as it is.
   static constexpr bool wide_rope = Config::rope > 0 && !fp8_float<typename row::rope_type>;
   static constexpr int narrow_width = Config::latent + (wide_rope ? 0 : Config::rope);
-
-  using weight = std::conditional_t<fast, fp16, bf16>;
 
   /// The products see keys and values times 2 to these powers.
   static constexpr int key_exponent = native ? 0 : fp8_magnitude<code>::bias - fp16_magnitude::bias;
@@ -46,15 +44,6 @@ struct tall_types : row_layout<Config> {
       return arch::fp8_to_fp16(word, half);
     } else {
       return (arch::extend_bytes(word, 2 * half, (2 * half) + 1) << 7) & 0xBF80BF80U;
-    }
-  }
-
-  /// Code i of each half of a word, as `weight`s.
-  MLA_DEVICE static std::uint32_t values(std::uint32_t word, int i) {
-    if constexpr (fast) {
-      return arch::fp8_to_fp16(arch::transpose_fp8(word), i);
-    } else {
-      return operands<Config>::template widen<code>(word, i);
     }
   }
 };

@@ -3,7 +3,8 @@
 //   scores [64 tokens, rows]  = cache [64 tokens, width] q^T
 //   output [latent, rows]    += cache^T [latent, 64 tokens] weights
 //
-// The cache passes through registers, where it is widened while earlier products run.
+// The cache passes through registers, where it is widened while earlier products run. Under precision::fast
+// it is not widened, and the second product is that of tall_fp8_product.hpp.
 #pragma once
 
 #include <cstdint>
@@ -87,8 +88,7 @@ class tall_products {
         MLA_UNROLL
         for (int w = 0; w < 4; ++w) {
           const int i = (8 * span) + (2 * w);
-          packed[w] =
-              arch::pack<typename types::weight>(weights[i] * scales[w % 2], weights[i + 1] * scales[w % 2]);
+          packed[w] = arch::pack<bf16>(weights[i] * scales[w % 2], weights[i + 1] * scales[w % 2]);
         }
         arch::store_matrices(weights_at(copy) + place_.span_offset(16 * place_.wave, span * span_bytes),
                              packed);
@@ -121,8 +121,8 @@ class tall_products {
         },
         [&](const words& operand, int i) {
           const int tile = i % output_tiles;
-          arch::product<typename types::weight>(
-              output[tile], operand, weights[types::scaled ? tile / 2 : 0] + (i / output_tiles * step_bytes));
+          arch::product<bf16>(output[tile], operand,
+                              weights[types::scaled ? tile / 2 : 0] + (i / output_tiles * step_bytes));
         });
     arch::wait_for_products<0>();
     pin_all(output);
@@ -233,7 +233,9 @@ class tall_products {
   MLA_DEVICE static words value_operand(const words& span, int second) {
     words operand;
     MLA_UNROLL
-    for (int w = 0; w < 4; ++w) operand[w] = types::values(span[(2 * second) + (w / 2)], w % 2);
+    for (int w = 0; w < 4; ++w)
+      operand[w] =
+          operands<Config>::template widen<typename types::code>(span[(2 * second) + (w / 2)], w % 2);
     return operand;
   }
 

@@ -33,9 +33,9 @@ class tall_softmax {
   using types = tall_types<Config>;
   using fragment = float[Rows / 2];
   static constexpr int own_rows = Rows / 4;
-  /// bf16 weights are this large to meet the widened values, which are tiny.
-  static constexpr int largest_exponent = types::fast ? 15 : 96 - types::scale_exponent;
-  static constexpr int usual_exponent = largest_exponent - 10;
+  /// bf16 weights are this large to meet the widened values, which are tiny. fp8 has little range to spare.
+  static constexpr int usual_exponent = types::fast ? 5 : 86 - types::scale_exponent;
+  static constexpr float largest_exponent = usual_exponent + (types::fast ? 3.75F : 10.0F);
   static constexpr auto usual = static_cast<float>(usual_exponent);
 
  public:
@@ -75,11 +75,11 @@ class tall_softmax {
       largest[i % 2] = arch::max_of_three(largest[i % 2], bit_cast<int>(exponents[2 * i]),
                                           bit_cast<int>(exponents[(2 * i) + 1]));
     }
-    return any_in_group(max(largest[0], largest[1]) > bit_cast<int>(static_cast<float>(largest_exponent)));
+    return any_in_group(max(largest[0], largest[1]) > bit_cast<int>(float{largest_exponent}));
   }
 
   /// Finds each row's peak, the exponent that is to become the usual one, and moves its offset and
-  /// `exponents` to match. Both warpgroups must then rescale().
+  /// `exponents` to match. Both warpgroups must then rescale their sums and output.
   MLA_DEVICE void move(fragment& exponents, values_by_wave<Rows>& by_wave, row_values<Rows>& peaks) {
     const auto larger = [](float a, float b) { return arch::fmax(a, b); };
     float largest[own_rows];
@@ -107,18 +107,21 @@ class tall_softmax {
       exponents[i] = (exponents[i] - peaks.own(place_, tall_place::row_of(i))) + usual;
   }
 
-  /// Brings all that was accumulated so far to the moved offsets.
+  /// These two bring all that was accumulated so far to the moved offsets.
+  MLA_DEVICE void rescale_sums(const row_values<Rows>& peaks) {
+    MLA_UNROLL
+    for (int r = 0; r < own_rows; ++r) sums_[r] *= factor(peaks, r);
+  }
+
   template <int Tiles>
-  MLA_DEVICE void rescale(const row_values<Rows>& peaks, fragment (&output)[Tiles]) {
+  MLA_DEVICE void rescale(const row_values<Rows>& peaks, fragment (&output)[Tiles]) const {
     MLA_UNROLL
     for (int r = 0; r < own_rows; ++r) {
-      // A row's first peak may be below the usual one, but then its sums are zeros.
-      const float factor = arch::exp2(usual - arch::fmax(peaks.own(place_, r), usual));
-      sums_[r] *= factor;
+      const float own = factor(peaks, r);
       MLA_UNROLL
       for (fragment& sums : output) {
-        sums[tall_place::index(r, 0)] *= factor;
-        sums[tall_place::index(r, 1)] *= factor;
+        sums[tall_place::index(r, 0)] *= own;
+        sums[tall_place::index(r, 1)] *= own;
       }
     }
   }
@@ -145,6 +148,11 @@ class tall_softmax {
 
  private:
   MLA_DEVICE static float plus(float a, float b) { return a + b; }
+
+  /// A row's first peak may be below the usual one, but then its sums are zeros.
+  [[nodiscard]] MLA_DEVICE float factor(const row_values<Rows>& peaks, int r) const {
+    return arch::exp2(usual - arch::fmax(peaks.own(place_, r), usual));
+  }
 
   [[nodiscard]] MLA_DEVICE int barrier() const { return 1 + (wave_ / 4); }
   [[nodiscard]] MLA_DEVICE bool any_in_group(bool x) const {

@@ -8,6 +8,9 @@
 // Two warpgroups each hold half of the output's columns, and lead the tiles in turn. The leader scores a
 // tile, adds it to its own half, and posts the weights and the softmax state. The other follows: it adds the
 // tile to its half behind the scores of the next. So while one is in the softmax, products are running.
+//
+// Weights and q are handed over from warp to warp, which takes it that a warp's product reads only its own 16
+// rows of an A operand in shared memory.
 #pragma once
 
 #include <cstdint>
@@ -342,9 +345,9 @@ struct wide_loop : by_job<Config> {
 
   using storage = wide_storage<Config, clamp(stages, 2, most_stages)>;
 
-  MLA_DEVICE static void prepare(storage& shared) {
-    prepare_pieces(shared.pieces, threads);
-    shared.prepare();
+  MLA_DEVICE static void prepare(storage& shared, int lane) {
+    prepare_pieces(shared.pieces, threads, lane);
+    shared.prepare(lane);
   }
 
   template <class Pieces, class Body>

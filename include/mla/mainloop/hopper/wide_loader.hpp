@@ -103,7 +103,7 @@ class wide_loader {
     shared_.wait_for_room(tile_, section);
     MLA_UNROLL
     for (int i = 0; i < own_rows; ++i) {
-      const unsigned char* from = arch::shuffle<row_lanes>(own, (leader * own_rows) + i) + first_byte;
+      const unsigned char* from = arch::from_lane<row_lanes>(own, (leader * own_rows) + i) + first_byte;
       const bool wanted = (present >> first_lane >> i & 1) != 0 && first_byte < Bytes;
       MLA_UNROLL
       for (int byte = 0; byte < Bytes; byte += arch::block_row_bytes) {

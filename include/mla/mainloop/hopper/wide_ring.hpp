@@ -53,14 +53,13 @@ struct wide_storage {
   tile_notes notes[note_slots];
   piece_slot pieces[piece_slots];
 
-  MLA_DEVICE void prepare() {
-    const int thread = arch::thread_index();
-    if (thread < 3 * note_slots) {
+  MLA_DEVICE void prepare(int lane) {
+    if (lane < 3 * note_slots) {
       // At the first section, the loader's threads that write the states arrive twice.
-      notes[thread / 3].filled[thread % 3].init(arch::warpgroup_size + (thread % 3 == 0 ? tile_tokens : 0));
-      notes[thread / 3].drained[thread % 3].init(2 * arch::warpgroup_size);
+      notes[lane / 3].filled[lane % 3].init(arch::warpgroup_size + (lane % 3 == 0 ? tile_tokens : 0));
+      notes[lane / 3].drained[lane % 3].init(2 * arch::warpgroup_size);
     }
-    if (thread < 4) posted[thread].init(arch::wave_size);
+    if (lane < 4) posted[lane].init(arch::wave_size);
   }
 
   [[nodiscard]] MLA_DEVICE const wide_block* blocks_of(unsigned tile, tile_section section) const {
