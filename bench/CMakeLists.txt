@@ -1,6 +1,6 @@
 find_package(benchmark REQUIRED)
 
-set(MLA_BENCH_CONFIGS bf16 fp8 fp8_fnuz fp8_fast fp8_fnuz_fast mxfp4 sparse
+set(MLA_BENCH_CONFIGS bf16 fp8 fp8_fnuz fp8_fast fp8_fnuz_fast fp8_q_fast mxfp4 sparse
     CACHE STRING "The configs of bench/instance.cpp that the benchmark is built with")
 
 # All but the kernels, for each back end.

@@ -84,14 +84,14 @@ std::vector<T> slice(const std::vector<T>& whole, const call& done, const sample
 }
 
 struct host_tensors {
-  std::vector<mla::bf16> q;
+  std::vector<std::byte> q;
   std::vector<mla::bf16> out;
   std::vector<float> lse;
 };
 
 inline mla::reference::verdict judge(const kernel& kernel, const call& done, const host_tensors& whole,
                                      host_request& request, const sample& part) {
-  host_tensors tensors{slice(whole.q, done, part, width), slice(whole.out, done, part, latent),
+  host_tensors tensors{slice(whole.q, done, part, kernel.query_bytes), slice(whole.out, done, part, latent),
                        slice(whole.lse, done, part, 1)};
   const auto length = static_cast<int>(request.indices.size());
   const std::int32_t indptr[] = {0, length};
@@ -111,8 +111,8 @@ inline mla::reference::verdict judge(const kernel& kernel, const call& done, con
 inline mla::reference::verdict check_output(const kernel& kernel, const call& done,
                                             const std::vector<int>& lengths) {
   const std::int64_t rows = std::int64_t{done.tokens} * done.heads;
-  const host_tensors whole{support::to_host(done.q, rows * width), support::to_host(done.out, rows * latent),
-                           support::to_host(done.lse, rows)};
+  const host_tensors whole{support::to_host(done.q, rows * kernel.query_bytes),
+                           support::to_host(done.out, rows * latent), support::to_host(done.lse, rows)};
   mla::reference::verdict worst;
   if (!std::all_of(whole.out.begin(), whole.out.end(),
                    [](mla::bf16 x) { return std::isfinite(mla::to_float(x)); })) {

@@ -1,6 +1,7 @@
 // Adds one config to the benchmark: MLA_BENCH_CONFIG names it. The tuner also defines MLA_BENCH_TILE, as
 // tokens, rows, waves, stages, and MLA_BENCH_TILE_FIELD, the field of the config that it goes in.
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include "../examples/support/random.hpp"
@@ -32,8 +33,12 @@ struct fp8_fast : with_cache<3, mla::fp8_e4m3fn> {
 struct fp8_fnuz_fast : with_cache<4, mla::fp8_e4m3fnuz> {
   static constexpr mla::precision precision = mla::precision::fast;
 };
-struct mxfp4 : with_cache<5, mla::mxfp4> {};
-struct sparse : with_cache<6, mla::ds_v32, mla::top_k> {};
+struct fp8_q_fast : with_cache<5, mla::fp8_e4m3fn> {
+  using query = mla::fp8_e4m3fn;
+  static constexpr mla::precision precision = mla::precision::fast;
+};
+struct mxfp4 : with_cache<6, mla::mxfp4> {};
+struct sparse : with_cache<7, mla::ds_v32, mla::top_k> {};
 
 }  // namespace configs
 
@@ -54,7 +59,7 @@ mla::decode_args<Config> args_of(const call& call) {
   args.batch = call.batch;
   args.tokens = call.tokens;
   args.heads = call.heads;
-  args.q = mla::packed_query<Config>(call.q, call.heads);
+  args.q = mla::packed_query<Config>(reinterpret_cast<const Config::query*>(call.q), call.heads);
   args.cache = view_of<Config>(call.cache);
   if constexpr (std::is_same_v<typename Config::paging, mla::top_k>) {
     args.pages.slots = call.pages.indices;
@@ -76,11 +81,17 @@ kernel describe() {
   return {
       .name = MLA_BENCH_NAME(MLA_BENCH_CONFIG),
       .order = config::order,
+      .query_bytes = width * sizeof(config::query),
       .row_bytes = mla::packed_row_bytes<config>,
       .scale_bytes = mla::packed_scale_bytes<config>,
       .cache_scale = support::normal_scale<config::cache>,
       .sparse = std::is_same_v<config::paging, mla::top_k>,
       .fill = [](const cache& cache) { support::fill_cache<config>(view_of<config>(cache)); },
+      .fill_query =
+          [](std::byte* rows, std::int64_t count) {
+            support::for_each(count * width / 2, support::normal_pairs<config::query>{
+                                                     reinterpret_cast<config::query*>(rows), 1});
+          },
       .workspace_size =
           [](const call& call) {
             std::size_t bytes = 0;

@@ -24,12 +24,12 @@ struct cache {
   int page_size = 1;
 };
 
-/// The arguments of a decode call with bf16 q and output, whatever the cache's format.
+/// The arguments of a decode call with a bf16 output, whatever the types of q and the cache.
 struct call {
   int batch = 0;
   int tokens = 0;
   int heads = 0;
-  const mla::bf16* q = nullptr;
+  const std::byte* q = nullptr;
   bench::cache cache;
   mla::page_list pages;  // with a sparse kernel, `indices` holds the slots: the same number for every token
   mla::bf16* out = nullptr;
@@ -43,12 +43,14 @@ struct call {
 struct kernel {
   std::string name;
   int order;        // in the report
+  int query_bytes;  // of a row
   int row_bytes;    // in cache::rows
   int scale_bytes;  // in cache::block_scales
   float cache_scale;
   bool sparse;
 
   void (*fill)(const cache&);
+  void (*fill_query)(std::byte* rows, std::int64_t count);
   std::size_t (*workspace_size)(const call&);
   void (*decode)(const call&);
   mla::reference::verdict (*judge)(const call& on_host);

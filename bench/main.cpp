@@ -22,7 +22,8 @@ void print_usage() {
   std::fputs(
       R"(Times decode over a cold cache, checks its output, and times a plain read of the same bytes (the floor).
 
-  --config A,B        bf16, fp8, fp8_fnuz, fp8_fast, fp8_fnuz_fast, mxfp4, sparse (default: all that were built)
+  --config A,B        bf16, fp8, fp8_fnuz, fp8_fast, fp8_fnuz_fast, fp8_q_fast, mxfp4, sparse (default: all that
+                      were built). q is bf16, but e4m3fn in fp8_q_fast.
   --group A,B         standard workloads: grid, uneven, rows, invariant, top_k (default: all, unless given shapes)
   --shape A,B         such as 32x8192, 65536+63x512, or 5000/16 for 16 requests that share 5000 tokens
   --lengths FILE      one batch, a cache length a line; may be repeated

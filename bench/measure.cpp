@@ -132,16 +132,16 @@ measurement runner::measure(const kernel& kernel, const workload& work) {
   const buffer<std::int32_t> indptr = copies_of(batch.counts.indptr, batch.calls);
   const buffer<std::int32_t> last_page_len = copies_of(batch.counts.last_page_len, batch.calls);
   const buffer<std::int32_t> indices = support::shuffled_pages(entries, batch.calls);
-  const buffer<mla::bf16> q(rows * width * batch.calls);
+  const buffer<std::byte> q(rows * kernel.query_bytes * batch.calls);
   const buffer<mla::bf16> out(rows * latent * batch.calls);
   const buffer<float> lse(rows * batch.calls);
   const buffer<std::uint32_t> sink(1);
-  support::fill_normal(q, 1);
+  kernel.fill_query(q.data(), rows * batch.calls);
   support::fill_bytes(out.data(), 0xFF, out.bytes());
   support::fill_bytes(lse.data(), 0xFF, lse.bytes());
   const auto call_at = [&](std::int64_t i) {
     call next = first;
-    next.q = q.data() + (i * rows * width);
+    next.q = q.data() + (i * rows * kernel.query_bytes);
     next.pages = {indptr.data() + (i * (first.batch + 1)), indices.data() + (i * entries), entries,
                   last_page_len.data() + (i * first.batch)};
     next.out = out.data() + (i * rows * latent);

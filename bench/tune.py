@@ -23,6 +23,7 @@ CONFIGS = {
     "fp8_fnuz": ["using cache = mla::fp8_e4m3fnuz;"],
     "fp8_fast": ["using cache = mla::fp8_e4m3fn;", FAST],
     "fp8_fnuz_fast": ["using cache = mla::fp8_e4m3fnuz;", FAST],
+    "fp8_q_fast": ["using query = mla::fp8_e4m3fn;", "using cache = mla::fp8_e4m3fn;", FAST],
     "mxfp4": ["using cache = mla::mxfp4;"],
     "sparse": ["using cache = mla::ds_v32;", "using paging = mla::top_k;"],
 }
