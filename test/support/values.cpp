@@ -93,7 +93,8 @@ std::uint64_t mix(std::uint64_t key, std::uint64_t more) {
 }
 
 void fill_normal(std::uint64_t key, float factor, std::span<float> values) {
-  // Two windows, so that no row is a copy of another and no query is parallel to a row.
+  // Two windows, so that no row is a copy of another. Now and then a query shares one with a row, which gives
+  // a logit of 15 standard deviations, as real models have.
   const float* first = &normal_values()[key % normal_count];
   const float* second = &normal_values()[(key >> 32U) % normal_count];
   for (std::size_t i = 0; i < values.size(); ++i) {

@@ -16,7 +16,7 @@
 #include <cstdint>
 
 #include "mla/mainloop/hopper/pipeline.hpp"
-#include "mla/mainloop/hopper/tall_fp8_product.hpp"
+#include "mla/mainloop/hopper/tall_fp8_products.hpp"
 #include "mla/mainloop/hopper/tall_products.hpp"
 #include "mla/mainloop/hopper/tall_softmax.hpp"
 
@@ -53,7 +53,7 @@ struct tall_storage {
 template <class Config, class Storage, int Rows>
 class tall_math {
   using products = tall_products<Config, Rows>;
-  using fp8_product = tall_fp8_product<Config, Rows>;
+  using fp8_products = tall_fp8_products<Config, Rows>;
   using softmax = tall_softmax<Config, Rows>;
   using fragment = typename products::fragment;
   using position = ring_position<Storage::stages>;
@@ -106,9 +106,9 @@ class tall_math {
   }
   /// In the place of the weights that a group writes.
   [[nodiscard]] MLA_DEVICE tall_scratch<Rows>& scratch(int writer = 0) const {
-    static_assert(sizeof(tall_scratch<Rows>) <= fp8_product::weight_bytes);
+    static_assert(sizeof(tall_scratch<Rows>) <= fp8_products::weight_bytes);
     return reinterpret_cast<tall_scratch<Rows>&>(
-        shared_.math.operands.weights[0][fast ? writer * fp8_product::weight_bytes : 0]);
+        shared_.math.operands.weights[0][fast ? writer * fp8_products::weight_bytes : 0]);
   }
   /// A tile's masks, once they are read, make room for its peaks: see tall_softmax::move().
   [[nodiscard]] MLA_DEVICE row_values<Rows>& peaks(position at) const {
@@ -202,7 +202,7 @@ class tall_math {
       for (int own = first > begin ? 0 : 1; own < (first < end ? 2 : 1); ++own) {
         const position at = own != 0 ? ring_ : before;
         if (own != 0 && moved) softmax_.rescale(peaks(at), output_);
-        fp8_product(&scratch(own != 0 ? group() : 1 - group()))
+        fp8_products(&scratch(own != 0 ? group() : 1 - group()))
             .accumulate(output_, shared_.tiles[at.slot], group());
         notes(at).drained.arrive();
       }
@@ -218,8 +218,12 @@ class tall_math {
     const int token = (16 * place_.wave) + (place_.lane % 16);
     const bool all_see = first + token < shared_.math.seen_by_all;
     const bool has_mask = arch::any(notes(ring_).mask[token] != 0.0F || !all_see);
-    if constexpr (tall_types<Config>::wide_rope) arch::publish_to_products();
-    tile(ring_).score(scores);
+    if constexpr (fast || tall_types<Config>::wide_rope) arch::publish_to_products();
+    if constexpr (fast) {
+      fp8_products::score(scores, shared_.tiles[ring_.slot], shared_.math.operands.query);
+    } else {
+      tile(ring_).score(scores);
+    }
     return has_mask;
   }
 
@@ -247,7 +251,7 @@ class tall_math {
     }
     softmax_.add(exponents);
     if constexpr (fast) {
-      fp8_product(&scratch(group())).store_weights(exponents);
+      fp8_products(&scratch(group())).store_weights(exponents);
     } else {
       tile(ring_).store_weights(exponents);
     }

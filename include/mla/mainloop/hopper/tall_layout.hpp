@@ -17,7 +17,7 @@ inline constexpr int tall_waves = 8;  // that do the math
 ///
 ///                 scores                                     output
 ///   accurate      fp16, with q scaled to fit                 bf16, for the range of the weights
-///   fast          e4m3fn as it is, q as two such terms       e4m3fn: see tall_fp8_product.hpp
+///   fast          e4m3fn as it is, q as two such terms       e4m3fn: see tall_fp8_products.hpp
 template <class Config>
 struct tall_types : row_layout<Config> {
   using row = row_layout<Config>;
@@ -70,6 +70,12 @@ struct tall_place {
   [[nodiscard]] MLA_DEVICE int span_offset(int first_token, int byte) const {
     const int own = arch::swizzled(lane % 16, lane / 16) + (first_token * arch::block_row_bytes);
     return (own ^ (byte % arch::block_row_bytes)) + (byte / arch::block_row_bytes * cache_block_bytes);
+  }
+
+  /// The same in a tile, for a span of the warp's tokens' 8-bit rope part.
+  template <class Config>
+  [[nodiscard]] MLA_DEVICE int rope_span_offset(int span) const {
+    return cache_tile<Config>::rope_offset((16 * wave) + (lane % 16), (2 * span) + (lane / 16));
   }
 };
 

@@ -3,8 +3,8 @@
 //   scores [64 tokens, rows]  = cache [64 tokens, width] q^T
 //   output [latent, rows]    += cache^T [latent, 64 tokens] weights
 //
-// The cache passes through registers, where it is widened while earlier products run. Under precision::fast
-// it is not widened, and the second product is that of tall_fp8_product.hpp.
+// The cache passes through registers, where it is widened while earlier products run. For precision::fast see
+// tall_fp8_products.hpp.
 #pragma once
 
 #include <cstdint>
@@ -55,11 +55,7 @@ class tall_products {
     };
     start_from_spans<spans>([&](int span) { return load_keys(span * span_bytes); }, key_operand, between,
                             [&](const words& keys, int k) {
-                              if constexpr (!types::fast) {
-                                arch::product<fp16>(scores, keys, queries + query::offset_of(k), k > 0);
-                              } else if (k % 2 < query::fp8_terms) {
-                                arch::fp8_product(scores, keys, queries + query::offset_of(k), k > 0);
-                              }
+                              arch::product<fp16>(scores, keys, queries + query::offset_of(k), k > 0);
                             });
     between(2 * spans);
     if constexpr (types::wide_rope) {
@@ -214,18 +210,15 @@ class tall_products {
   [[nodiscard]] MLA_DEVICE words load_keys(int byte) const {
     if (byte < types::latent_bytes)
       return arch::load_matrices(tile_ + place_.span_offset(16 * place_.wave, byte));
-    const int chunk = ((byte - types::latent_bytes) / arch::chunk_bytes) + (place_.lane / 16);
-    return arch::load_matrices(tile_ + cache::rope_offset((16 * place_.wave) + (place_.lane % 16), chunk));
+    return arch::load_matrices(
+        tile_ + place_.template rope_span_offset<Config>((byte - types::latent_bytes) / span_bytes));
   }
 
-  /// The operand in the first or second chunk of a span. An fp8 product takes the whole span, once for each
-  /// term of q.
+  /// The operand in the first or second chunk of a span.
   MLA_DEVICE static words key_operand(const words& span, int second) {
-    words operand = span;
-    if constexpr (!types::fast) {
-      MLA_UNROLL
-      for (int w = 0; w < 4; ++w) operand[w] = types::keys(span[(2 * second) + (w % 2)], w / 2);
-    }
+    words operand;
+    MLA_UNROLL
+    for (int w = 0; w < 4; ++w) operand[w] = types::keys(span[(2 * second) + (w % 2)], w / 2);
     return operand;
   }
 

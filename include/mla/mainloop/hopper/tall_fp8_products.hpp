@@ -1,20 +1,21 @@
-// The second product of the tall loop under precision::fast, where nothing is widened:
+// The two products of tall_products.hpp under precision::fast, where all operands are e4m3fn.
 //
-//   output [latent, rows] += cache^T [latent, 64 tokens] weights, both in e4m3fn
-//
-// The sums of an fp8 product keep only 14 bits, and would lose the terms of a long request altogether. So
-// each tile is summed from zero, and that is added to the output in fp32.
+// An fp8 product cuts its sums, and the terms that it adds to them, to 14 bits of the sum. That makes a large
+// logit too small, and would lose the terms of a long request altogether. So a score is summed in two halves,
+// each tile's output is summed from zero, and those sums are added in fp32.
 #pragma once
 
 #include "mla/mainloop/hopper/tall_layout.hpp"
+#include "mla/mainloop/hopper/tall_query.hpp"
 
 namespace mla::detail::hopper {
 
 /// A tile's weights take half a block, whose row r has the 64 tokens of query row r and then those of row
 /// r + 32: two *bands*. Within each 16, token i is followed by token i + 8, as a thread's scores have them.
 template <class Config, int Rows>
-class tall_fp8_product {
+class tall_fp8_products {
   using cache = cache_tile<Config>;
+  using query = tall_query<Config, Rows>;
   static constexpr int output_tiles = cache::latent_blocks;  // of a warpgroup
   static constexpr int band_rows = 32;
   static constexpr int bands = Rows / band_rows;
@@ -27,7 +28,50 @@ class tall_fp8_product {
  public:
   static constexpr int weight_bytes = band_rows * arch::block_row_bytes;
 
-  MLA_DEVICE explicit tall_fp8_product(const void* weights) : weights_(arch::address_of(weights)) {}
+  MLA_DEVICE explicit tall_fp8_products(const void* weights) : weights_(arch::address_of(weights)) {}
+
+  /// Each span is multiplied by each term of q. Only the rope part, which is not laid out as a block, passes
+  /// through registers.
+  MLA_DEVICE static void score(fragment& scores, const cache& tile, const unsigned char* stored_query) {
+    constexpr int latent_spans = Config::latent / span_bytes;
+    constexpr int rope_spans = Config::rope / span_bytes;
+    constexpr int half = (latent_spans - rope_spans) / 2;  // the latent spans that go with the rope part
+    const auto queries = arch::shared_operand<>::at(arch::address_of(stored_query));
+    const auto latent = arch::shared_operand<>::at(arch::address_of(&tile));
+    const auto multiply = [&](fragment& sums, const auto& keys, int span, bool is_first) {
+      MLA_UNROLL
+      for (int term = 0; term < query::fp8_terms; ++term)
+        arch::fp8_product(sums, keys, queries + query::offset_of((2 * span) + term), !is_first || term > 0);
+    };
+    arch::register_operand rope[max(rope_spans, 1)];
+    MLA_UNROLL
+    for (int span = 0; span < rope_spans; ++span)
+      rope[span] =
+          arch::load_matrices(arch::address_of(&tile) + tall_place().template rope_span_offset<Config>(span));
+
+    arch::begin_products();
+    MLA_UNROLL
+    for (int span = 0; span < rope_spans; ++span)
+      multiply(scores, rope[span], latent_spans + span, span == 0);
+    arch::commit_products();
+    MLA_UNROLL
+    for (int span = 0; span < half; ++span)
+      multiply(scores, latent + cache::latent_offset(0, 2 * span), span, rope_spans + span == 0);
+    arch::commit_products();
+    arch::wait_for_products<1>();  // which frees the rope part's registers
+
+    fragment rest;
+    arch::begin_products();
+    MLA_UNROLL
+    for (int span = half; span < latent_spans; ++span)
+      multiply(rest, latent + cache::latent_offset(0, 2 * span), span, span == half);
+    arch::commit_products();
+    arch::wait_for_products<0>();
+    arch::pin(scores);
+    arch::pin(rest);
+    MLA_UNROLL
+    for (int i = 0; i < Rows / 2; ++i) scores[i] += rest[i];
+  }
 
   MLA_DEVICE void store_weights(const fragment& weights) const {
     MLA_UNROLL
