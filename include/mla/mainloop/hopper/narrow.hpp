@@ -136,11 +136,13 @@ class narrow_math {
   static constexpr bool split = Scores != Accumulates;
 
  public:
-  MLA_DEVICE explicit narrow_math(Storage& shared) : shared_(shared) {}
+  /// The scales are read only here, since a load waits behind all the rows that are in flight.
+  MLA_DEVICE narrow_math(Storage& shared, const decode_args<Config>& args)
+      : shared_(shared),
+        to_logit_(args, power_of_two(ops::score_unit_exponent)),
+        output_scale_(scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent)) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
-    const logit_scale<Config> to_logit(args, power_of_two(ops::score_unit_exponent));
-    const float output_scale = scale_or_one(args.cache.scale) * power_of_two(-ops::output_exponent);
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
     if constexpr (Accumulates) {
@@ -154,13 +156,13 @@ class narrow_math {
       const bool two_halves = first + half_tokens < end;
       if constexpr (Scores || !ops::scales_values) notes().filled.wait(ring_.lap);
       if constexpr (Scores) score(two_halves);
-      if constexpr (Accumulates) accumulate(to_logit, first, two_halves);
+      if constexpr (Accumulates) accumulate(first, two_halves);
     }
 
     if constexpr (Accumulates) {
       if (begin >= end)
         sync();  // with no tile, nothing else keeps these totals from overtaking the last ones' readers
-      softmax_.finish(shared_.math.totals, output_scale);
+      softmax_.finish(shared_.math.totals, output_scale_);
       sync();
     }
   }
@@ -194,9 +196,9 @@ class narrow_math {
     if constexpr (ops::scales_values) notes().drained.arrive();
   }
 
-  MLA_DEVICE void accumulate(const logit_scale<Config>& to_logit, int first, bool two_halves) {
+  MLA_DEVICE void accumulate(int first, bool two_halves) {
     posted().scored.wait(posts_.lap);
-    softmax_.weigh(posted(), notes(), to_logit, first);
+    softmax_.weigh(posted(), notes(), to_logit_, first);
     sync();
     output_.rescale(posted());
     MLA_NO_UNROLL
@@ -206,6 +208,8 @@ class narrow_math {
   }
 
   Storage& shared_;
+  logit_scale<Config> to_logit_;
+  float output_scale_;
   ring_position<Storage::stages> ring_;
   ring_position<split ? 2 : 1> posts_;
   int queries_ = 0;  // their parity
@@ -230,15 +234,15 @@ struct narrow_jobs {
   /// A piece and a cut each cost about a microsecond, more with more rows, whatever a token's size.
   static constexpr loop_costs costs{.granule_log2 = 4, .piece = 96, .cut = 4 * rows, .least_share = 64};
 
-  template <class Storage, class Body>
-  MLA_DEVICE static void run(Storage& shared, [[maybe_unused]] int wave, const piece* first, Body& body) {
+  template <class Storage, class Pieces, class Body>
+  MLA_DEVICE static void run(Storage& shared, [[maybe_unused]] int wave, const Pieces& pieces, Body& body) {
     if constexpr (!split) {
       arch::grow_registers<216>();
-      follow<narrow_math<Config, Storage, Rows, true, true>>(shared, first, body);
+      follow<narrow_math<Config, Storage, Rows, true, true>>(shared, pieces, body, pieces.args);
     } else if (wave >= narrow_waves) {
-      follow<narrow_math<Config, Storage, Rows, true, false>>(shared, first, body);
+      follow<narrow_math<Config, Storage, Rows, true, false>>(shared, pieces, body, pieces.args);
     } else {
-      follow<narrow_math<Config, Storage, Rows, false, true>>(shared, first, body);
+      follow<narrow_math<Config, Storage, Rows, false, true>>(shared, pieces, body, pieces.args);
     }
   }
 };

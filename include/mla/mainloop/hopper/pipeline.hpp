@@ -8,7 +8,7 @@
 //   launch_threads          the launch bound, which sets the registers that the jobs share out
 //   loader_registers        0 if every job keeps the registers of the launch
 //   costs
-//   run(shared, wave, first, body)   in a math wave: takes its registers and calls follow()
+//   run(shared, wave, pieces, body)  in a math wave: takes its registers and calls follow()
 #pragma once
 
 #include "mla/mainloop/hopper/head_start.hpp"
@@ -23,10 +23,11 @@ inline constexpr int fitting_stages =
     (arch::max_shared_bytes - Math::reserved_bytes - static_cast<int>(sizeof(typename Math::storage))) /
     static_cast<int>(sizeof(cache_tile<Config>) + sizeof(tile_notes<Config>));
 
-/// Goes through the pieces behind the loader.
-template <class State, class Storage, class Body>
-MLA_DEVICE void follow(Storage& shared, const piece* first, Body& body) {
-  State state(shared);
+/// Goes through the pieces that another wave posts, with a State(shared, more...).
+template <class State, class Storage, class Pieces, class Body, class... More>
+MLA_DEVICE void follow(Storage& shared, const Pieces& pieces, Body& body, const More&... more) {
+  const piece* first = pieces.first();
+  State state(shared, more...);
   piece_reader reader(shared.pieces, first);
   if (first == nullptr && !reader.advance()) return;
   MLA_NO_UNROLL
@@ -88,7 +89,7 @@ struct pipeline : by_job<Config> {
       if constexpr (Math::loader_registers != 0) arch::shrink_registers<Math::loader_registers>();
       loader<Config, storage>(shared).run(pieces, body);
     } else {
-      Math::run(shared, wave, pieces.first(), body);
+      Math::run(shared, wave, pieces, body);
     }
   }
 };

@@ -360,10 +360,10 @@ struct tall_jobs {
   static constexpr loop_costs costs{
       .granule_log2 = 4, .piece = 32 + (5 * rows), .cut = 6 * rows, .least_share = 2 * rows};
 
-  template <class Storage, class Body>
-  MLA_DEVICE static void run(Storage& shared, int /*wave*/, const piece* first, Body& body) {
+  template <class Storage, class Pieces, class Body>
+  MLA_DEVICE static void run(Storage& shared, int /*wave*/, const Pieces& pieces, Body& body) {
     if constexpr (Rows == 64) arch::grow_registers<224>();
-    follow<tall_math<Config, Storage, Rows>>(shared, first, body);
+    follow<tall_math<Config, Storage, Rows>>(shared, pieces, body);
   }
 };
 

@@ -354,7 +354,7 @@ struct wide_loop : by_job<Config> {
   MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
     if (arch::wave_index() >= 8) {
       arch::shrink_registers<24>();
-      follow<wide_loader<Config, storage>>(shared, pieces.first(), body);
+      follow<wide_loader<Config, storage>>(shared, pieces, body);
       arch::commit_copies();  // the wait covers only closed batches
       arch::wait_for_copies<0>();
     } else {
