@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "../examples/support/lengths.hpp"
+#include "../examples/support/lengths_file.hpp"
 #include "measure.hpp"
 
 namespace bench {

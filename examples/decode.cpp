@@ -15,6 +15,7 @@
 
 #include "mla/mla.hpp"
 #include "support/batch.hpp"
+#include "support/lengths_file.hpp"
 #include "support/timer.hpp"
 
 namespace {

@@ -1,5 +1,5 @@
 # The reference's judge, and what only the CPU back end has.
-mla_add_program(host_test cpu host.cpp)
+mla_add_program(host_test cpu cpu.cpp judge.cpp)
 target_link_libraries(host_test PRIVATE GTest::gtest_main)
 target_compile_options(host_test PRIVATE -O0)
 mla_add_gtest(host host_test)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../../examples/support/lengths.hpp"
+#include "../../examples/support/lengths_file.hpp"
 
 namespace {
 

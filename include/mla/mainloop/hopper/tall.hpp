@@ -17,6 +17,7 @@
 
 #include "mla/mainloop/hopper/pipeline.hpp"
 #include "mla/mainloop/hopper/tall_fp8_products.hpp"
+#include "mla/mainloop/hopper/tall_output.hpp"
 #include "mla/mainloop/hopper/tall_products.hpp"
 #include "mla/mainloop/hopper/tall_softmax.hpp"
 
@@ -57,7 +58,6 @@ class tall_math {
   using softmax = tall_softmax<Config, Rows>;
   using fragment = typename products::fragment;
   using position = ring_position<Storage::stages>;
-  static constexpr int staged_rows = Rows / 2;
   static constexpr bool fast = tall_types<Config>::fast;
 
  public:
@@ -79,19 +79,19 @@ class tall_math {
     share_totals();
   }
 
-  /// The output goes through the place of q, half of the rows at a time, so that a thread hands out one row.
   template <class Visit>
   MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
+    const tall_output<Config, Rows> staging(shared_.math.operands, place_, group());
     const int rows = arch::uniform(piece.rows);
     MLA_NO_UNROLL
-    for (int first = 0; first < rows; first += staged_rows) {
+    for (int first = 0; first < rows; first += Rows / 2) {
       if (first == 0) {
-        stage_output<0>();
+        staging.template store<0>(output_);
       } else {
-        stage_output<1>();
+        staging.template store<1>(output_);
       }
       sync_groups(0);
-      hand_out(first, rows, visit);
+      staging.hand_out(first, rows, scratch().normaliser, scratch().lse, visit);
       sync_groups(1);
     }
   }
@@ -294,49 +294,6 @@ class tall_math {
           total.normaliser() * power_of_two(-softmax::output_exponent) * shared_.math.output_scale;
       scratch().lse[row] = total.lse();
     }
-  }
-
-  /// Two neighbouring columns of a row. They are permuted, so that no access has a bank conflict.
-  [[nodiscard]] MLA_DEVICE vec<float, 2>& staged(int row, int column) const {
-    using rows = vec<float, 2>[staged_rows][Config::latent / 2];
-    static_assert(sizeof(rows) <= sizeof(shared_.math.operands.query));
-    return reinterpret_cast<rows&>(shared_.math.operands.query)[row][(column / 2) ^ (row / 2 % 4 * 4)];
-  }
-
-  template <int Half>
-  MLA_DEVICE void stage_output() const {
-    constexpr int own_rows = staged_rows / 4;
-    MLA_UNROLL
-    for (int r = 0; r < own_rows; ++r) {
-      MLA_UNROLL
-      for (int tile = 0; tile < products::output_tiles; ++tile) {
-        const int own = (Half * own_rows) + r;
-        staged(place_.row(r), products::output_column(group(), tile)) = {
-            output_[tile][tall_place::index(own, 0)], output_[tile][tall_place::index(own, 1)]};
-      }
-    }
-  }
-
-  template <class Visit>
-  MLA_DEVICE void hand_out(int first, int rows, Visit& visit) const {
-    constexpr int row_lanes = tall_waves * arch::wave_size / staged_rows;
-    constexpr int batch = 4;  // quads
-    const int staged_row = arch::thread_index() / row_lanes;
-    if (const int row = first + staged_row; row < rows) {
-      const float factor = scratch().normaliser[row];
-      const auto visit_quad = visit(row, scratch().lse[row]);
-      MLA_UNROLL
-      for (int start = 0; start < Config::latent / 4; start += batch * row_lanes) {
-        const auto column = [&](int i) { return 4 * (start + (i * row_lanes) + (place_.lane % row_lanes)); };
-        vec<float, 4> quads[batch];
-        MLA_UNROLL
-        for (int i = 0; i < batch; ++i)
-          quads[i] = reinterpret_cast<vec<float, 4>&>(staged(staged_row, column(i)));
-        MLA_UNROLL
-        for (int i = 0; i < batch; ++i) visit_quad(column(i), scaled(quads[i], factor));
-      }
-    }
-    arch::sync_wave();
   }
 
   Storage& shared_;
