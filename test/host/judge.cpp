@@ -2,11 +2,17 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <string>
 
 #include "solved.hpp"
 
 namespace mla::test {
 namespace {
+
+testing::AssertionResult starts_with(const std::string& text, const std::string& start) {
+  return text.starts_with(start) ? testing::AssertionSuccess()
+                                 : testing::AssertionFailure() << '"' << text << '"';
+}
 
 TEST(Judge, PassesTheRoundedTruthAndMeasuresTheRounding) {
   const solved<small_rows> problem;

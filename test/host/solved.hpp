@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <numeric>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -79,10 +80,5 @@ struct solved {
     return reference::judge(args, values, requests).failure;
   }
 };
-
-testing::AssertionResult starts_with(const std::string& text, const std::string& start) {
-  return text.starts_with(start) ? testing::AssertionSuccess()
-                                 : testing::AssertionFailure() << '"' << text << '"';
-}
 
 }  // namespace mla::test

@@ -63,8 +63,7 @@ int rows_of_request(const decode_args<Config>& args) {
 template <target Target, class Config>
 int rows_for_table(const decode_args<Config>& args, int compute_units) {
   if (Target != target::sm_90a || args.batch_invariant) return rows_of_request(args);
-  const std::int64_t entries =
-      min<std::int64_t>(paging_of<Config>::capacity(args.pages, args.batch), max_int);
+  const auto entries = min<std::int64_t>(paging_of<Config>::capacity(args.pages, args.batch), max_int);
   const int entry_tokens = paging_of<Config>::per_query_token ? 1 : page_size_of(args);
   return wanted_rows(rows_of_request(args), min<std::int64_t>(entries * entry_tokens, max_int), compute_units,
                      fp8_float<typename row_layout<Config>::latent_type>);
