@@ -19,7 +19,7 @@ add_library(mla::mla ALIAS mla)
 target_include_directories(mla INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 mla_require_cxx20(mla)
-target_link_libraries(mla INTERFACE Threads::Threads)
+target_link_libraries(mla INTERFACE $<BUILD_INTERFACE:Threads::Threads>) # mla-config.cmake adds it after an install
 
 if(MLA_INSTALL)
   include(cmake/install.cmake)

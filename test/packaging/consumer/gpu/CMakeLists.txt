@@ -1,0 +1,11 @@
+# The target must bring C++20 to the GPU compilers too, and ask nothing of them in the folder above.
+foreach(language CUDA HIP)
+  if(NOT WITH_${language})
+    continue()
+  endif()
+  enable_language(${language})
+  file(CONFIGURE OUTPUT ${language}.cpp CONTENT "#include <mla/core/numbers.hpp>\n")
+  set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${language}.cpp PROPERTIES LANGUAGE ${language})
+  add_library(with_${language} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${language}.cpp)
+  target_link_libraries(with_${language} PRIVATE mla::mla)
+endforeach()
