@@ -24,9 +24,12 @@ namespace support {
 
 namespace lengths_file {
 
+inline constexpr std::string_view separators = ",;\t";
+
 struct line {
   int number;
   std::string text;
+  std::string untrimmed;
   std::vector<std::string> cells;
 
   [[nodiscard]] std::string where() const { return "line " + std::to_string(number) + ": "; }
@@ -67,6 +70,22 @@ inline bool is_one_of(const std::string& cell, std::initializer_list<std::string
   return std::find(words.begin(), words.end(), lower_case(cell)) != words.end();
 }
 
+/// A separator between quotes is text. Empty cells at the end are kept.
+inline std::vector<std::string> cells_of(const std::string& text, std::string_view marks) {
+  std::vector<std::string> cells(1);
+  bool quoted = false;
+  for (const char c : text) {
+    quoted ^= c == '"';
+    if (quoted || marks.find(c) == std::string_view::npos) {
+      cells.back() += c;
+    } else {
+      cells.emplace_back();
+    }
+  }
+  for (std::string& cell : cells) cell = trimmed(cell);
+  return cells;
+}
+
 /// The lines that hold anything but separators and # comments.
 inline std::vector<line> lines_of(std::string text) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {  // UTF-16: digits are ASCII and a zero
@@ -80,8 +99,7 @@ inline std::vector<line> lines_of(std::string text) {
   int number = 0;
   for (const std::string& whole : split(text, "\r\n")) {
     const std::string content = without_comment(whole);
-    line next{++number, trimmed(content), {}};
-    for (const std::string& cell : split(content, ",;\t")) next.cells.push_back(trimmed(cell));
+    line next{++number, trimmed(content), content, cells_of(content, separators)};
     while (!next.cells.empty() && next.cells.back().empty()) next.cells.pop_back();
     if (!next.cells.empty()) lines.push_back(next);
   }
@@ -99,13 +117,22 @@ inline bool is_header(const line& line) {
          std::any_of(line.text.begin(), line.text.end(), is_letter);
 }
 
+inline bool names_lengths(const std::string& cell) {
+  return is_one_of(cell, {"length", "lengths", "len", "seq_len", "kv_len", "cache_len", "context_len"});
+}
+
+/// One name is enough if it is the lengths' and not the first: pandas gives its index column none.
+inline bool heads_table(const line& header) {
+  const auto named = [](const std::string& cell) { return !cell.empty(); };
+  return std::count_if(header.cells.begin(), header.cells.end(), named) > 1 ||
+         (header.cells.size() > 1 && names_lengths(header.cells.back()));
+}
+
 /// Which column of a table holds the lengths. Only its name can tell.
-inline std::size_t length_column(const line& header) {
+inline std::size_t length_column(const line& header, const std::vector<std::string>& names) {
   std::vector<std::size_t> found;
-  for (std::size_t i = 0; i < header.cells.size(); ++i) {
-    if (is_one_of(header.cells[i],
-                  {"length", "lengths", "len", "seq_len", "kv_len", "cache_len", "context_len"}))
-      found.push_back(i);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names_lengths(names[i])) found.push_back(i);
   }
   if (found.size() != 1) {
     throw std::runtime_error(
@@ -152,6 +179,26 @@ inline bool may_be_one_number(const line& line) {
                      [](const std::string& group) { return group.size() == 3; });
 }
 
+/// The header's separator is the table's, so that a comma stays in its cell where semicolons part them.
+inline std::vector<int> table_lengths(const line& header, const std::vector<line>& lines) {
+  const std::size_t mark = header.untrimmed.find_first_of(",;");
+  const std::string separator(1, mark == std::string::npos ? '\t' : header.untrimmed[mark]);
+  const std::vector<std::string> names = cells_of(header.untrimmed, separator);
+  const std::size_t column = length_column(header, names);
+  std::vector<int> lengths;
+  for (const line& row : lines) {
+    const std::vector<std::string> cells = cells_of(row.untrimmed, separator);
+    if (cells.size() <= column || cells.size() > names.size()) {
+      throw std::runtime_error(row.where() + "its columns do not match the header");
+    }
+    if (is_one_of(cells[0], {"total", "sum", "mean", "average"})) {
+      throw std::runtime_error(row.where() + "'" + cells[0] + "' is no request; remove that row");
+    }
+    lengths.push_back(length_of(row, cells[column]));
+  }
+  return lengths;
+}
+
 }  // namespace lengths_file
 
 /// One length a line, all of them on one line, or a table with a column called `length`. What could be read
@@ -166,21 +213,9 @@ inline std::vector<int> parse_lengths(const std::string& text) {
   }
   if (lines.empty()) throw std::runtime_error("holds no lengths");
 
+  if (header && file::heads_table(*header)) return file::table_lengths(*header, lines);
+
   std::vector<int> lengths;
-  const auto named = [](const std::string& cell) { return !cell.empty(); };
-  if (header && std::count_if(header->cells.begin(), header->cells.end(), named) > 1) {
-    const std::size_t column = file::length_column(*header);
-    for (const file::line& line : lines) {
-      if (line.cells.size() <= column || line.cells.size() > header->cells.size()) {
-        throw std::runtime_error(line.where() + "its columns do not match the header");
-      }
-      if (file::is_one_of(line.cells[0], {"total", "sum", "mean", "average"})) {
-        throw std::runtime_error(line.where() + "'" + line.cells[0] + "' is no request; remove that row");
-      }
-      lengths.push_back(file::length_of(line, line.cells[column]));
-    }
-    return lengths;
-  }
   for (const file::line& line : lines) {
     const std::vector<std::string> values = file::values_of(line);
     for (const std::string& value : values) lengths.push_back(file::length_of(line, value));

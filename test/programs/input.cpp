@@ -27,17 +27,33 @@ TEST(LengthsFile, ReadsTheSameHoweverItWasSaved) {
   std::string utf16 = "\xFF\xFE";
   for (const char c : std::string("1173\r\n0\r\n98")) utf16 += {c, '\0'};
   const std::string byte_order_mark = "\xEF\xBB\xBF";
-  for (const std::string& text : std::vector<std::string>{
-           "1173\n0\n98\n", "1173\n0\n98", "1173\r\n0\r\n98\r\n", "1173\r0\r98\r",
-           byte_order_mark + "1173\n0\n98\n", utf16, "\n1173\n\n 0\t\n98\n,,\n",
-           "cache length\n1173\n0\n98\n", "Chat trace\n\n\"length\"\n\"1173\"\n\"0\"\n\"98\"\n",
-           "# 3 requests\n1173 # the first\n0\n98\n", "1173,0,98\n", "lengths\n1173, 0, 98,\n", "1173;0;98",
-           "1.173000e+03\n0.000000e+00\n9.8E1\n", "1173 0 98", "1173,\n0,\n98,\n", "1173.0\n0.0\n98.00\n",
-           "id,Length,model\n7,1173,a\n8,0,b\n9,98,\n"}) {
+  for (const std::string& text :
+       std::vector<std::string>{"1173\n0\n98\n",
+                                "1173\n0\n98",
+                                "1173\r\n0\r\n98\r\n",
+                                "1173\r0\r98\r",
+                                byte_order_mark + "1173\n0\n98\n",
+                                utf16,
+                                "\n1173\n\n 0\t\n98\n,,\n",
+                                "cache length\n1173\n0\n98\n",
+                                "Chat trace\n\n\"length\"\n\"1173\"\n\"0\"\n\"98\"\n",
+                                "# 3 requests\n1173 # the first\n0\n98\n",
+                                "1173,0,98\n",
+                                "lengths\n1173, 0, 98,\n",
+                                "1173;0;98",
+                                "1.173000e+03\n0.000000e+00\n9.8E1\n",
+                                "1173 0 98",
+                                "1173,\n0,\n98,\n",
+                                "1173.0\n0.0\n98.00\n",
+                                "id,Length,model\n7,1173,a\n8,0,b\n9,98,\n",
+                                ",length\n0,1173\n1,0\n2,98\n",
+                                "name,length,note\n\"a,7\",1173,\nb,0,\"c, d\"\ne,98,\n",
+                                "time;length\n0,5;1173\n1;0\n1,25;98\n"}) {
     EXPECT_EQ(parse_lengths(text), (std::vector{1173, 0, 98})) << text;
   }
   EXPECT_EQ(parse_lengths("128,256,512"), (std::vector{128, 256, 512}));
   EXPECT_EQ(parse_lengths("128, 256"), (std::vector{128, 256}));
+  EXPECT_EQ(parse_lengths(",length\n0,1173\n"), std::vector{1173});
 }
 
 TEST(LengthsFile, NamesTheLineThatItCannotRead) {
@@ -64,6 +80,9 @@ TEST(LengthsFile, NamesTheLineThatItCannotRead) {
                {"batch,total_tokens\n16,4000\n", 1},
                {"batch total_tokens\n16 4000\n", 2},
                {"id,length\n1,980\n2,1,173\n", 3},
+               {"length,note\n\"1,173\",\n", 2},
+               {"length,note\n1,173,\n", 2},
+               {"length;note\n1,173;\n", 2},
                {"id,length\n1,980\n2\n", 3}};
   for (const auto& bad : cases) {
     const std::string message = complaint([&] { parse_lengths(bad.text); });
