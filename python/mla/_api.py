@@ -91,8 +91,8 @@ def decode(
         shard: this rank's place in context parallelism.
         tile: a GPU tile shape other than the library's choice.
         lse_base: "e" or "2".
-        out: where to write the output. Its dtype, bf16 or fp16, need not be q's.
-        lse: where to write the LSE.
+        out: where to write the output. Its dtype, bf16 or fp16, need not be q's. It must not overlap an input.
+        lse: where to write the LSE. It must not overlap an input or `out`.
         return_lse: whether to return (out, lse) rather than out.
 
     Returns:
@@ -154,6 +154,10 @@ def validate(
     `decode` never follows such an entry, but it cannot raise: it gives that request NaN. This also names a
     request that `num_splits` or `batch_invariant` leaves in parts of more than 2^20 tokens, where accuracy suffers.
     """
+    if _ops.is_tracing():  # it has no result, so a compiled graph would drop it
+        options = {"num_splits": num_splits, "batch_invariant": batch_invariant, "shard": shard}
+        torch.compiler.disable(validate)(q, cache, pages, qo_indptr=qo_indptr, causal=causal, **options)
+        return
     first, q_rope = _query_parts(q)
     paging, _, _, *tables = _tables(cache, pages)
     if num_splits is not None:
@@ -174,7 +178,7 @@ def append(cache: Cache, latent: Tensor, rope: Tensor | None, slots: Tensor, *, 
     """Writes new tokens into the cache, quantising as its format and scale ask.
 
     Args:
-        cache: is changed in place.
+        cache: is changed in place. The rows that are written must not overlap `latent` or `rope`.
         latent: [tokens, latent]: bf16, fp16 or float32.
         rope: [tokens, rope], of the same type. May be None where the cache has no rope part.
         slots: int32 or int64 [tokens]: page * page_size + offset. -1, and any slot outside the pool, is skipped.
@@ -227,6 +231,8 @@ def quantize(
     if out is None:
         out = input.new_empty(input.shape, dtype=dtype)
     expect_dtype("out", expect_tensor("out", out).dtype, (dtype,))
+    if out.shape != input.shape:
+        raise ValueError(f"out: expected shape {list(input.shape)} (as input), got {list(out.shape)}")
     static = as_scale("scale", scale, input)
     if static is not None:
         _ops.quantize(input, out, static, None)

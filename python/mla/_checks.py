@@ -14,6 +14,9 @@ UNQUANTIZED = HALF | {torch.float32: "float"}
 
 LATENT_WIDTHS = (256, 512)
 ROPE_WIDTHS = (0, 32, 64)
+MAX_HEADS = 256
+
+_LEAST_FLOAT, _LARGEST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def either(choices: Collection[object]) -> str:
@@ -52,4 +55,6 @@ def as_scale(name: str, scale: Tensor | float | None, like: Tensor) -> Tensor | 
         return scale
     if not isinstance(scale, (int, float, Real)):
         raise TypeError(f"{name}: expected a tensor or a number, got {type(scale).__name__}")
-    return like.new_full((1,), float(scale), dtype=torch.float32)
+    if not _LEAST_FLOAT <= (value := float(scale)) <= _LARGEST_FLOAT:
+        raise ValueError(f"{name}: expected a positive finite float32 value, got {scale}")
+    return like.new_full((1,), value, dtype=torch.float32)

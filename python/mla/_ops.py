@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mla import _configs, _jit
-from mla._checks import FP8, HALF, STORED, UNQUANTIZED, expect_choice, expect_dtype
+from mla._checks import FP8, HALF, MAX_HEADS, STORED, UNQUANTIZED, expect_choice, expect_dtype
 
 CacheLayout = tuple[str, int, int, int]  # format, latent, rope, page size
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides, dtype
@@ -20,7 +20,7 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _library = torch.library.Library("mla", "DEF")
 _load = functools.cache(_jit.load)
-is_tracing = torch.compiler.is_dynamo_compiling  # Every other tracer passes a subclass of Tensor.
+is_tracing = torch.compiler.is_dynamo_compiling  # Export and AOT autograd show by their fake tensors.
 
 
 def plain_allocator(like: Tensor) -> Allocator:
@@ -103,8 +103,8 @@ def decode_kernel(
     expect_dtype("out", output, HALF)
     expect_choice("precision", precision, ("accurate", "fast"))
     tokens, heads, _ = q
-    if not 1 <= heads <= 256:
-        raise ValueError(f"q: expected 1 to 256 heads, got {heads}")
+    if not 1 <= heads <= MAX_HEADS:
+        raise ValueError(f"q: expected 1 to {MAX_HEADS} heads, got {heads}")
     if page_size < 1:
         raise ValueError(f"cache: expected a page size of at least 1, got {page_size}")
 

@@ -21,6 +21,7 @@ from mla._checks import (
 
 _PLANE = ("pages", "page_size", "width")
 _V32_SCALE_BYTES = 16  # four float32, or two and padding
+_V32_BLOCK = 128  # latent values for each scale
 
 
 class Cache:
@@ -45,6 +46,11 @@ class Cache:
             first, rope_rows = expect_tensor("cache", rows, *_PLANE), None
             latent = 512 if latent is None else latent
             rope = first.shape[2] - latent
+            if rope == 0 and isinstance(scale, Tensor) and scale.numel() != 1:
+                raise ValueError(
+                    f"cache.scale: expected one value, got shape {list(scale.shape)}. "
+                    "Two tensors of rows go in one pair: mla.Cache((latent, rope))"
+                )
         else:
             pair = expect_pair("cache", rows)
             first, rope_rows = expect_tensor("cache", pair[0], *_PLANE), expect_tensor("cache.rope", pair[1], *_PLANE)
@@ -73,8 +79,8 @@ class Cache:
     @classmethod
     def mxfp4(cls, codes: Tensor, scales: Tensor, *, scale: Tensor | float | None = None, latent: int = 512) -> Cache:
         """MXFP4: `codes` is [pages, page_size, 288] bytes, and `scales` [pages, page_size, 18 or more] bytes."""
-        _expect_bytes("cache", codes)
-        _expect_bytes("cache.block_scales", scales)
+        _expect_bytes("cache", codes, torch.float4_e2m1fn_x2)
+        _expect_bytes("cache.block_scales", scales, torch.float8_e8m0fnu)
         cache = object.__new__(cls)
         cache._set("mxfp4", latent, 2 * codes.shape[2] - latent, codes, None, scales, scale)
         return cache
@@ -94,13 +100,20 @@ class Cache:
         cache = object.__new__(cls)
         if isinstance(rows, (tuple, list)) and len(rows) == 3:
             codes, scales, rope_rows = rows
-            _expect_bytes("cache", codes)
+            width = _expect_bytes("cache", codes, torch.float8_e4m3fn).shape[2]
+            if latent != 512:
+                expect_choice("latent", latent, (width,))
             scales_name = "cache.block_scales"
             expect_dtype(scales_name, expect_tensor(scales_name, scales, *_PLANE).dtype, (torch.float32,))
             expect_dtype("cache.rope", expect_tensor("cache.rope", rope_rows, *_PLANE).dtype, (torch.bfloat16,))
-            cache._set("ds_v32", codes.shape[2], rope_rows.shape[2], codes, rope_rows, scales, scale)
+            cache._set("ds_v32", width, rope_rows.shape[2], codes, rope_rows, scales, scale)
+            if scales.shape[2] != width // _V32_BLOCK:
+                raise ValueError(
+                    f"{scales_name}: expected {width // _V32_BLOCK} scales a row, one for each {_V32_BLOCK} values, "
+                    f"got shape {list(scales.shape)}"
+                )
         else:
-            codes = _expect_bytes("cache", rows)
+            codes = _expect_bytes("cache", rows, torch.float8_e4m3fn)
             cache._set("ds_v32", latent, (codes.shape[2] - latent - _V32_SCALE_BYTES) // 2, codes, None, None, scale)
         return cache
 
@@ -123,10 +136,10 @@ class Cache:
         self._tensors = (rows, rope_rows, block_scales, as_scale("cache.scale", scale, rows))
 
 
-def _expect_bytes(name: str, value: object) -> Tensor:
+def _expect_bytes(name: str, value: object, encoding: torch.dtype) -> Tensor:
+    """Plain bytes, or the format's own encoding. Any other one-byte float would be misread."""
     tensor = expect_tensor(name, value, *_PLANE)
-    if tensor.dtype.itemsize != 1:
-        raise TypeError(f"{name}: expected a one-byte dtype such as uint8, got {either([tensor.dtype])}")
+    expect_dtype(name, tensor.dtype, (torch.uint8, torch.int8, encoding))
     return tensor
 
 

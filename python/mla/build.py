@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from mla import _jit
-from mla._checks import FP8, HALF, LATENT_WIDTHS, ROPE_WIDTHS, STORED, UNQUANTIZED
+from mla._checks import FP8, HALF, LATENT_WIDTHS, MAX_HEADS, ROPE_WIDTHS, STORED, UNQUANTIZED
 from mla._configs import DYNAMIC, GPU_TARGETS, Append, Config, Decode, Merge, Quantize, chosen_rows
 
 __all__: list[str] = []
@@ -50,7 +50,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--paging", nargs="+", default=["page_list"], choices=("page_list", "block_table", "top_k"))
     add("--latent", nargs="+", default=[512], type=int, choices=LATENT_WIDTHS)
     add("--rope", nargs="+", default=[64], type=int, choices=ROPE_WIDTHS)
-    add("--heads", nargs="+", type=_positive, help="needed for decode on a GPU")
+    add("--heads", nargs="+", type=_positive, help="without it, a --tile serves all head counts but 16, 32, 64 and 128")
     add("--page-size", nargs="+", type=_positive, help="needed for decode on a GPU")
     add("--query-tokens", default=1, type=_positive, help="the most query tokens per request (default: 1)")
     add("--tile", nargs="+", type=_tile, help="TOKENS,ROWS,WAVES,STAGES; by default, each that a call may choose")
@@ -61,6 +61,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.operations = options.operations or _OPERATIONS
     if unknown := set(options.operations) - set(_OPERATIONS):
         parser.error(f"unknown operation {unknown.pop()}: choose from {', '.join(_OPERATIONS)}")
+    if max(options.heads or [1]) > MAX_HEADS:
+        parser.error(f"argument --heads: expected 1 to {MAX_HEADS}, got {max(options.heads)}")
     sized = options.page_size and (options.heads or options.tile)
     if "decode" in options.operations and options.target != ["cpu"] and not sized:
         parser.error("decode on a GPU needs --heads and --page-size")
@@ -101,8 +103,10 @@ def _configs(options: argparse.Namespace) -> list[Config]:
 def _main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     configs = _configs(options)
+    if "decode" in options.operations and not any(isinstance(config, Decode) for config in configs):
+        sys.exit("These options allow no decode: a 16-bit query and cache must agree, and its output is bf16 or fp16.")
     if not configs:
-        sys.exit("These options allow no config: a 16-bit query and cache must agree, and quantize makes fp8.")
+        sys.exit("These options allow no config: quantize needs an fp8 --query or --cache.")
     try:
         with ProcessPoolExecutor(min(options.jobs, len(configs)), multiprocessing.get_context("fork")) as pool:
             for library in pool.map(_jit.build, configs, itertools.repeat(_jit.cache_dir())):

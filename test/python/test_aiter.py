@@ -139,6 +139,8 @@ def test_what_cannot_be_honoured_raises():
         aiter.mla_decode_fwd(*arguments, nhead_kv=2)
     with pytest.raises(NotImplementedError, match="return_logits"):
         aiter.mla_decode_fwd(*arguments, return_logits=True)
+    with pytest.raises(ValueError, match="logit_cap"):
+        aiter.mla_decode_fwd(*arguments, logit_cap=float("nan"))
     with pytest.raises(TypeError, match="kv_scale: expected dtype float32, got float64"):
         aiter.mla_decode_fwd(*arguments, kv_scale=call.kv_scale.double())
 

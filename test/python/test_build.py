@@ -142,6 +142,21 @@ def test_a_configs_arguments_name_that_config_alone(config):
     assert build._configs(build._parse(config.arguments().split())) == [config]
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--heads 16 257", "--heads: expected 1 to 256, got 257"),
+        ("--query fp16", "allow no decode"),
+        ("--output float", "allow no decode"),
+        ("quantize", "quantize needs an fp8"),
+    ],
+)
+def test_a_command_that_would_not_build_what_it_names_is_refused(flags, message, capsys):
+    with pytest.raises(SystemExit) as caught:
+        build._main([*flags.split(), "--target", "cpu"])
+    assert message in f"{caught.value}{capsys.readouterr().err}"
+
+
 def test_an_engines_command_covers_each_tile_that_its_query_tokens_need():
     options = build._parse(["--target", "sm_90a", "--heads", "16", "--page-size", "64", "--query-tokens", "4"])
     configs = build._configs(options)

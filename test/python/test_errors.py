@@ -63,6 +63,7 @@ DECODE_FAULTS = [
     (lambda b: {"tile": (64, 16)}, TypeError, "tile: expected an mla.Tile, got tuple"),
     (lambda b: {"tile": mla.Tile(rows=-1)}, ValueError, "tile: expected integers that are not negative, got Tile(tokens=0, rows=-1"),
     (lambda b: {"q_scale": "1"}, TypeError, "q_scale: expected a tensor or a number, got str"),
+    (lambda b: {"q_scale": math.nan}, ValueError, "q_scale: expected a positive finite float32 value, got nan"),
     (lambda b: {"out": [1]}, TypeError, "out: expected a tensor, got list"),
     (lambda b: {"lse": 1}, TypeError, "lse: expected a tensor, got int"),
     (lambda b: {"pages": b.page_list._replace(indptr=b.page_list.indptr[None])}, ValueError, "pages.indptr: expected shape [batch + 1], got [1, 5]"),
@@ -102,8 +103,41 @@ def test_cache():
         mla.Cache(randn(8, 1, 656, dtype=torch.uint8))
     with raises(TypeError, "cache.rope: expected dtype bfloat16, got float16"):
         mla.Cache((randn(8, 1, 512), randn(8, 1, 64).half()))
-    with raises(TypeError, "cache: expected a one-byte dtype such as uint8, got bfloat16"):
+    with raises(TypeError, "cache: expected dtype uint8, int8 or float8_e4m3fn, got bfloat16"):
         mla.Cache.ds_v32(randn(8, 1, 656))
+    with raises(ValueError, "go in one pair: mla.Cache((latent, rope))"):
+        mla.Cache(randn(8, 1, 512), randn(8, 1, 64))
+
+
+@pytest.mark.parametrize("scale", [math.nan, math.inf, 0, -1, 1e39, 1e-50])
+def test_a_number_that_can_be_no_scale(scale):
+    for make in (
+        lambda: mla.Cache(randn(8, 1, 576), scale),
+        lambda: mla.Cache.ds_v32(randn(8, 1, 656, dtype=torch.uint8), scale=scale),
+        lambda: mla.quantize(randn(8), torch.float8_e4m3fn, scale=scale),
+    ):
+        with raises(ValueError, f"scale: expected a positive finite float32 value, got {scale}"):
+            make()
+
+
+def test_block_formats_refuse_other_encodings_and_block_sizes():
+    def rows(width, dtype=torch.uint8):
+        return torch.empty(8, 1, width, dtype=dtype, device=DEVICE)
+
+    scales, rope = rows(4, torch.float32), rows(64, torch.bfloat16)
+    for fnuz in (rows(656, torch.float8_e4m3fnuz), (rows(512, torch.float8_e4m3fnuz), scales, rope)):
+        with raises(TypeError, "cache: expected dtype uint8, int8 or float8_e4m3fn, got float8_e4m3fnuz"):
+            mla.Cache.ds_v32(fnuz)
+    with raises(
+        ValueError, "cache.block_scales: expected 4 scales a row, one for each 128 values, got shape [8, 1, 8]"
+    ):
+        mla.Cache.ds_v32((rows(512), rows(8, torch.float32), rope))
+    with raises(ValueError, "latent: expected 512, got 256"):
+        mla.Cache.ds_v32((rows(512), scales, rope), latent=256)
+    with raises(TypeError, "cache: expected dtype uint8, int8 or float4_e2m1fn_x2, got float8_e4m3fn"):
+        mla.Cache.mxfp4(rows(288, torch.float8_e4m3fn), rows(18))
+    with raises(TypeError, "cache.block_scales: expected dtype uint8, int8 or float8_e8m0fnu, got float8_e4m3fn"):
+        mla.Cache.mxfp4(rows(288), rows(36, torch.float8_e4m3fn))  # NVFP4
 
 
 def test_too_few_mxfp4_scales():
@@ -166,6 +200,7 @@ QUANTIZE_FAULTS = [
     (lambda: {"dtype": torch.float8_e5m2}, TypeError, "dtype: expected dtype float8_e4m3fn or float8_e4m3fnuz, got float8_e5m2"),
     (lambda: {"dtype": torch.float8_e4m3fnuz}, TypeError, "out: expected dtype float8_e4m3fnuz, got float8_e4m3fn"),
     (lambda: {"input": randn(4)}, ValueError, "out: expected shape [4] (as input), got [4, 8]"),
+    (lambda: {"input": randn(8, 4)}, ValueError, "out: expected shape [8, 4] (as input), got [4, 8]"),
     (lambda: {"scale": floats(4)}, ValueError, "scale: expected one value, got shape [4]"),
     (lambda: {"scale": randn(1)}, TypeError, "scale: expected dtype float32, got bfloat16"),
 ]  # fmt: skip

@@ -84,9 +84,26 @@ def test_what_cannot_be_honoured_raises():
         wrapper.run(*tensors, ckv_scale=2.0)
     with pytest.raises(ValueError, match=r"kpe_cache: expected shape \[\*, 16, 64\], as planned, got \[25, 8, 64\]"):
         wrapper.run(*parts(batch.q, batch.rows[:, :8]))
-    batch.lengths[3] = 17
-    with pytest.raises(ValueError, match=r"kv_len_arr\[3\]"):
-        plan(wrapper, batch)
+    with pytest.raises(ValueError, match="q_nope: expected at least 4 tokens, as planned, got 3"):
+        wrapper.run(*parts(batch.q[:3], batch.rows))
+    for batch.lengths[3] in (17, 2**31 - 1):
+        with pytest.raises(ValueError, match=r"kv_len_arr\[3\]"):
+            plan(wrapper, batch)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "kind", "message"),
+    [
+        ([], ValueError, "qo_indptr: expected batch"),
+        ([1, 2, 3, 4, 5], NotImplementedError, r"qo_indptr\[0\]: expected 0, got 1"),
+        ([0, 2, 1, 3, 4], ValueError, r"qo_indptr\[2\]: expected at least 2, got 1"),
+    ],
+)
+def test_plan_reads_the_query_offsets(offsets, kind, message):
+    batch = Batch()
+    batch.qo_indptr = ints(offsets)
+    with pytest.raises(kind, match=message):
+        plan(new_wrapper(), batch)
 
 
 def test_bench_solution():

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import re
+import runpy
 import subprocess
 
 import pytest
@@ -36,14 +37,49 @@ SIGNATURES = {
     "mla.compat.flashinfer_bench:run": lambda q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, sm_scale: ...,
     "mla.compat.flashinfer_bench:validate": lambda q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices,
         sm_scale=None: ...,
+    "mla.compat.aiter:mla_decode_fwd": lambda q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens,
+        max_seqlen_q, page_size=None, nhead_kv=1, sm_scale=None, logit_cap=0.0, num_kv_splits=None,
+        num_kv_splits_indptr=None, work_meta_data=None, work_indptr=None, work_info_set=None, reduce_indptr=None,
+        reduce_final_map=None, reduce_partial_map=None, q_scale=None, kv_scale=None, intra_batch_mode=False,
+        return_logits=False, return_lse=False, g_kv_indptr=None, cp_world_size=1, cp_rank=0, causal=True, *,
+        lse=None: ...,
+    "mla.compat.aiter:get_mla_metadata_info_v1": lambda batch_size, max_seqlen_qo, num_head_qo, q_dtype, kv_dtype,
+        is_sparse, fast_mode=True, num_kv_splits=32, intra_batch_mode=False, max_split_per_batch=-1: ...,
+    "mla.compat.aiter:get_mla_metadata_v1": lambda seqlens_qo_indptr, seqlens_kv_indptr, kv_last_page_lens,
+        num_heads_per_head_k, num_heads_k, is_causal, work_metadata_ptrs, work_info_set, work_indptr, reduce_indptr,
+        reduce_final_map, reduce_partial_map, page_size=1, kv_granularity=16, max_seqlen_qo=-1, uni_seqlen_qo=-1,
+        fast_mode=True, topk=-1, max_split_per_batch=-1, intra_batch_mode=False, is_cp_round_robin=False,
+        mla_version=0, dtype_q_nope=None, dtype_q_rope=None, dtype_kv_nope=None, dtype_kv_rope=None, dtype_q=None,
+        dtype_kv=None: ...,
+    "mla.compat.aiter:mla_decode_stage1_asm_fwd": lambda Q, KV, qo_indptr, kv_indptr, kv_page_indices,
+        kv_last_page_lens, num_kv_splits_indptr, work_meta_data, work_indptr, work_info_set, max_seqlen_q, page_size,
+        nhead_kv, softmax_scale, splitData, splitLse, output, *more, **named: ...,
+    "mla.compat.aiter:mla_reduce_v1": lambda partial_output, partial_lse, reduce_indptr, reduce_final_map,
+        reduce_partial_map, max_seqlen_q, *more, **named: ...,
+    "mla.compat.aiter:static_per_tensor_quant": lambda out, input, scale: ...,
+    "mla.compat.aiter:dynamic_per_tensor_quant": lambda out, input, scale: ...,
+    "mla.compat.flash_mla:get_mla_metadata": lambda cache_seqlens=None, *args, **kwargs: ...,
+    "mla.compat.flash_mla:flash_mla_with_kvcache": lambda q, k_cache, block_table, cache_seqlens, head_dim_v,
+        tile_scheduler_metadata, num_splits=None, softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None,
+        attn_sink=None, extra_k_cache=None, extra_indices_in_kvcache=None, topk_length=None,
+        extra_topk_length=None: ...,
+    "mla.compat.flashinfer:BatchMLAPagedAttentionWrapper": lambda float_workspace_buffer, use_cuda_graph=False,
+        qo_indptr=None, kv_indptr=None, kv_indices=None, kv_len_arr=None, backend="auto": ...,
+    "mla.compat.flashinfer:BatchMLAPagedAttentionWrapper.plan": lambda self, qo_indptr, kv_indptr, kv_indices,
+        kv_len_arr, num_heads, head_dim_ckv, head_dim_kpe, page_size, causal, sm_scale, q_data_type, kv_data_type,
+        use_profiler=False: ...,
+    "mla.compat.flashinfer:BatchMLAPagedAttentionWrapper.run": lambda self, q_nope, q_pe, ckv_cache, kpe_cache,
+        out=None, lse=None, return_lse=False, profiler_buffer=None, kv_len=None, page_table=None,
+        return_lse_base_on_e=False, o_scale=None, *, ckv_scale=None, ckv_scale_arr=None, kpe_scale=None: ...,
 }
 # fmt: on
 
-# Their signatures are the other libraries', and their own tests call them in those ways.
+# The modules in which the other libraries have these names.
 QUANT = ("static_per_tensor_quant", "dynamic_per_tensor_quant")
 STAGES = ("get_mla_metadata_info_v1", "get_mla_metadata_v1", "mla_decode_stage1_asm_fwd", "mla_reduce_v1")
 DROP_INS = {
     "aiter": ("mla_decode_fwd", "dtypes.fp8", "dtypes.bf16", "mla.mla_decode_fwd", *STAGES, *QUANT),
+    "aiter.dtypes": ("bf16", "fp16", "fp32", "fp8", "fp4x2", "fp8_e8m0", "i8", "i16", "i32", "i64", "u8", "u32", "u64"),
     "aiter.mla": ("mla_decode_fwd",),
     "aiter.ops.attention": STAGES,
     "aiter.ops.quant": QUANT,
@@ -66,13 +102,15 @@ def test_every_call_that_worked_means_the_same(name):
 
 
 def test_every_public_name_is_pinned():
-    assert {f"mla:{name}" for name in mla.__all__} <= set(SIGNATURES)
+    assert set(mla.__all__) == {re.split("[:.]", name)[1] for name in SIGNATURES if name.startswith("mla:")}
 
 
 @pytest.mark.parametrize("module", DROP_INS)
 def test_the_drop_ins_keep_their_names(module):
     for name in DROP_INS[module]:
         assert pkgutil.resolve_name(f"mla.compat.{module}:{name}") is not None
+    exported = pkgutil.resolve_name(f"mla.compat.{module}:__all__")
+    assert {name.partition(".")[0] for name in DROP_INS[module]} - {"mla"} == set(exported)
 
 
 def test_a_cache_describes_itself():
@@ -86,6 +124,13 @@ def test_an_images_build_command_keeps_its_options():
         --precision fast --logit-cap --jobs 1"""
     configs = build._configs(build._parse(command.split()))
     assert [config.operation for config in configs] == ["decode", "merge", "append", "quantize"]
+
+
+def test_the_tuner_keeps_its_flags(root, monkeypatch):
+    flags = """--config fp8 --shape 4x64 --lengths a.txt --heads 16 --queries 2 --page-size 1 --replays 3 --tokens 32,64
+        --rows 16 --waves 4 --stages 2 --target gfx942 --jobs 1 --build built"""
+    monkeypatch.setattr("sys.argv", ["tune", *flags.split()])
+    assert runpy.run_path(str(root / "bench/tune.py"))["parse_arguments"]().tokens == [32, 64]
 
 
 def test_the_headers_compile_beside_torchs_and_take_its_pointers(tmp_path):

@@ -45,6 +45,19 @@ def test_the_drop_ins_trace_without_a_break():
         batch.check(out.view(4, 16, 512))
 
 
+def test_a_compiled_function_still_validates():
+    batch = Batch()
+
+    def checked(q, table, lengths):
+        mla.validate(q, mla.Cache(batch.rows, 0.5), mla.BlockTable(table, lengths))
+        return q + 1
+
+    compiled, (table, lengths) = torch.compile(checked, backend="aot_eager"), batch.block_table
+    compiled(batch.q, table, lengths)
+    with pytest.raises(ValueError, match=r"pages.lengths\[0\] of request 0"):
+        compiled(batch.q, table, lengths + 1000)
+
+
 def test_fake_tensors_give_shapes_and_run_nothing():
     with FakeTensorMode():
         pages = mla.TopK(torch.empty(3, 64, dtype=torch.int32))

@@ -15,6 +15,8 @@ struct tuned : mla::default_config {
   static constexpr mla::tile sm_90a_tile{.rows = 16, .stages = 2};
 };
 
+static_assert(mla::decode_plan{} == mla::decode_plan{});
+
 using decoder = mla::block::decode<tuned>;
 using reducer = mla::block::reduce<tuned>;
 

@@ -48,6 +48,40 @@ constexpr mla::page_list list{
     .indptr = nullptr, .indices = nullptr, .index_count = 3, .last_page_len = nullptr};
 static_assert(sparse.stride + list.index_count == 5);
 
+// A field that came before the last would pass where fields are named, and break these.
+constexpr float number = 0;
+constexpr std::int32_t entry = 0;
+static_assert(mla::tile{1, 2, 3, 4}.stages == 4 && mla::tensor<float>{nullptr, 1, 2}.inner_stride == 2 &&
+              mla::matrix<float>{nullptr, 1}.stride == 1 && mla::top_k{nullptr, 1, 2}.stride == 2 &&
+              mla::part_lses{nullptr, 1, 2, 3}.head_stride == 3 && mla::status{{}, "", "", 1, 2}.entry == 2 &&
+              mla::rotary_embedding{{}, {}, {}, {}, 1}.table_rows == 1);
+static_assert(mla::page_list{nullptr, nullptr, 1, &entry}.last_page_len == &entry &&
+              mla::block_table{nullptr, 1, 2, &entry}.lengths == &entry &&
+              mla::context_shard{0, 1, &entry}.lengths == &entry &&
+              mla::query_view<mla::bf16>{{}, {}, &number}.scale == &number &&
+              mla::cache_view<mla::bf16>{{}, {}, {}, 1, 2, &number}.scale == &number);
+static_assert(
+    mla::decode_args<>{
+        1, 1, 1, {}, nullptr, {}, {}, {}, {}, nullptr, {}, 1, true, 0, nullptr, 1, false, nullptr, 7}
+        .workspace_bytes == 7);
+static_assert(mla::append_args<>{1, {}, {}, {}, {}, {.table_rows = 7}}.rotary.table_rows == 7);
+static_assert(mla::quantize_args<float, mla::fp8_e4m3fn>{nullptr, nullptr, 1, nullptr, nullptr, nullptr, 7}
+                  .workspace_bytes == 7);
+static_assert([] {
+  float lse = 0;
+  return mla::merge_args<float>{1, 1, 1, 8, {}, 0, {}, {}, {}, &lse}.lse == &lse;
+}());
+
+// Programs pass the arguments to kernels, and keep them in C structs.
+static_assert(std::is_trivially_copyable_v<mla::decode_args<>> &&
+              std::is_trivially_copyable_v<mla::append_args<>> &&
+              std::is_trivially_copyable_v<mla::merge_args<float>> &&
+              std::is_trivially_copyable_v<mla::status>);
+static_assert(std::is_convertible_v<mla::tensor<float>, mla::tensor<const float>>);
+static_assert(mla::matrix<const float>{&number, 1}.row(0) == &number);
+static_assert(mla::index_array(&entry).data() == &entry && mla::index_array(&entry).element_bytes() == 4 &&
+              mla::index_array(nullptr).data() == nullptr);
+
 struct every_field : mla::default_config {
   using query = mla::fp16;
   using cache = mla::fp16;
@@ -75,10 +109,10 @@ TEST(Surface, NumbersAndStatus) {
   EXPECT_EQ(status.message(), "a[2] of request 1: b");
   // Programs log these, and pass them through C interfaces.
   using enum mla::status_code;
-  int number = 0;
+  int value = 0;
   for (const auto code :
        {success, invalid_argument, workspace_too_small, invalid_table, unsupported_device, runtime_error}) {
-    EXPECT_EQ(static_cast<int>(code), number++);
+    EXPECT_EQ(static_cast<int>(code), value++);
   }
 }
 
@@ -107,6 +141,7 @@ TEST(Surface, AppendThenDecode) {
                                       .sin = {sin.data(), 16},
                                       .table_rows = 1}};
   ASSERT_TRUE(mla::cpu::append(appended).ok() && mla::cpu::append(appended, 1).ok());
+  EXPECT_EQ(appended.slots[0], 0);
   static_assert(mla::rope_pairing::halves != mla::rope_pairing::interleaved);
 
   const std::vector<mla::fp16> q(288);

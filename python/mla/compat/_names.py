@@ -7,6 +7,16 @@ from typing import ParamSpec, TypeVar
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+FLASHINFER_NAMES = {
+    "q": "q_nope",
+    "q.rope": "q_pe",
+    "cache": "ckv_cache",
+    "cache.rope": "kpe_cache",
+    "cache.block_scales": "ckv_scale_arr",
+    "pages.indptr": "kv_indptr",
+    "pages.indices": "kv_indices",
+}
+
 
 def renaming(
     names: Mapping[str, str],

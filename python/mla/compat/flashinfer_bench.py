@@ -5,13 +5,12 @@ from torch import Tensor
 
 import mla
 from mla._checks import expect_dtype, expect_tensor
-from mla.compat._names import renaming
-from mla.compat.flashinfer.mla import SPLIT_NAMES
+from mla.compat._names import FLASHINFER_NAMES, renaming
 
 __all__ = ["run", "validate"]
 
 
-@renaming(SPLIT_NAMES)
+@renaming(FLASHINFER_NAMES)
 def run(
     q_nope: Tensor,
     q_pe: Tensor,
@@ -26,7 +25,7 @@ def run(
     return mla.decode((q_nope, q_pe), cache, pages, sm_scale=float(sm_scale), lse_base="2", return_lse=True)
 
 
-@renaming(SPLIT_NAMES)
+@renaming(FLASHINFER_NAMES)
 def validate(
     q_nope: Tensor,
     q_pe: Tensor,

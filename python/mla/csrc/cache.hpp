@@ -16,7 +16,7 @@ void read_plane(tensor<T>& plane, const argument& source, std::int64_t byte_offs
 }
 
 /// Reads four arguments: the rows; the rope part and the block scales, unless the rows hold them; the scale.
-/// The widths are checked in bytes, since the formats with block scales come as tensors of any one-byte type.
+/// The widths are checked in bytes, since the formats with block scales come as tensors of one-byte types.
 template <class Config, access Access>
 cache_view<typename Config::cache, Access> read_cache(call& from) {
   using layout = detail::row_layout<Config>;

@@ -2,6 +2,8 @@
 
 import torch
 
+__all__ = ["bf16", "fp4x2", "fp8", "fp8_e8m0", "fp16", "fp32", "i8", "i16", "i32", "i64", "u8", "u32", "u64"]
+
 fp8: torch.dtype
 """e4m3fnuz on gfx942, and e4m3fn elsewhere. Found on first use, so that an import does not start the GPU."""
 

@@ -88,7 +88,7 @@ def mla_decode_fwd(
         causal=causal,
         q_scale=q_scale if expect_tensor("q", q).dtype in FP8 else None,
         num_splits=1 if num_kv_splits == 1 else None,
-        logit_cap=logit_cap if logit_cap > 0 else None,
+        logit_cap=None if logit_cap <= 0 else logit_cap,
         shard=shard,
         out=o,
         lse=lse,

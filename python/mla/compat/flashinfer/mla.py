@@ -8,23 +8,14 @@ from torch import Tensor
 
 import mla
 from mla._checks import FP8, HALF, STORED, expect_choice, expect_dtype, expect_tensor
-from mla.compat._names import renaming
+from mla.compat._names import FLASHINFER_NAMES, renaming
 
 __all__ = ["BatchMLAPagedAttentionWrapper"]
-
-SPLIT_NAMES = {
-    "q": "q_nope",
-    "q.rope": "q_pe",
-    "cache": "ckv_cache",
-    "cache.rope": "kpe_cache",
-    "cache.block_scales": "ckv_scale_arr",
-    "pages.indptr": "kv_indptr",
-    "pages.indices": "kv_indices",
-}
 
 
 class _Plan(NamedTuple):
     qo_indptr: Tensor
+    tokens: int
     pages: mla.PageList
     q_row: tuple[int, int]  # heads, latent
     rope_row: tuple[int, int]  # page size, rope
@@ -79,14 +70,15 @@ class BatchMLAPagedAttentionWrapper:
         kv_data_type: torch.dtype,
         use_profiler: bool = False,
     ) -> None:
-        """Reads `kv_indptr` and `kv_len_arr` on the host, as FlashInfer does."""
+        """Reads `qo_indptr`, `kv_indptr` and `kv_len_arr` on the host, as FlashInfer does."""
         if use_profiler:
             raise NotImplementedError("use_profiler: there is no profiler inside the kernel")
         expect_dtype("q_data_type", q_data_type, HALF)
         expect_dtype("kv_data_type", kv_data_type, STORED)
         if page_size < 1:
             raise ValueError(f"page_size: expected at least 1, got {page_size}")
-        batch = _expect_indices("qo_indptr", qo_indptr).shape[0] - 1
+        tokens = _query_tokens(_expect_indices("qo_indptr", qo_indptr).cpu())
+        batch = qo_indptr.shape[0] - 1
         starts = _expect_indices("kv_indptr", kv_indptr, batch + 1)[: batch + 1].cpu()
         lengths = _expect_indices("kv_len_arr", kv_len_arr, batch)[:batch].cpu()
         indptr, indices, last = _page_list(starts, _expect_indices("kv_indices", kv_indices), lengths, page_size)
@@ -105,9 +97,9 @@ class BatchMLAPagedAttentionWrapper:
             tables = {name: table.to(self.device, copy=name != "kv_indices") for name, table in tables.items()}
         pages = mla.PageList(tables["indptr"], tables["kv_indices"], tables["last_page_len"])
         rows = ((num_heads, head_dim_ckv), (page_size, head_dim_kpe))
-        self._plan = _Plan(tables["qo_indptr"], pages, *rows, causal, sm_scale, q_data_type, kv_data_type)
+        self._plan = _Plan(tables["qo_indptr"], tokens, pages, *rows, causal, sm_scale, q_data_type, kv_data_type)
 
-    @renaming(SPLIT_NAMES)
+    @renaming(FLASHINFER_NAMES)
     def run(
         self,
         q_nope: Tensor,
@@ -135,6 +127,8 @@ class BatchMLAPagedAttentionWrapper:
             raise NotImplementedError("profiler_buffer, kv_len, page_table and o_scale are not supported")
         _expect_planned("q_nope", q_nope, plan.q_dtype, plan.q_row)
         _expect_planned("kpe_cache", kpe_cache, plan.cache_dtype, plan.rope_row)
+        if q_nope.shape[0] < plan.tokens:
+            raise ValueError(f"q_nope: expected at least {plan.tokens} tokens, as planned, got {q_nope.shape[0]}")
 
         if plan.cache_dtype in FP8:
             cache, q_pe = _scaled_cache(q_pe, ckv_cache, kpe_cache, ckv_scale, ckv_scale_arr, kpe_scale)
@@ -178,9 +172,20 @@ def _expect_planned(name: str, tensor: Tensor, dtype: torch.dtype, row: tuple[in
         raise ValueError(f"{name}: expected shape [*, {row[0]}, {row[1]}], as planned, got {list(tensor.shape)}")
 
 
+def _query_tokens(offsets: Tensor) -> int:
+    if offsets.shape[0] == 0:
+        raise ValueError("qo_indptr: expected batch + 1 offsets, got none")
+    if offsets[0] != 0:
+        raise NotImplementedError(f"qo_indptr[0]: expected 0, got {int(offsets[0])}. Slice q and out instead")
+    if (falls := offsets.diff() < 0).any():
+        entry = int(falls.nonzero()[0]) + 1
+        raise ValueError(f"qo_indptr[{entry}]: expected at least {int(offsets[entry - 1])}, got {int(offsets[entry])}")
+    return int(offsets[-1])
+
+
 def _page_list(starts: Tensor, indices: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """FlashInfer reads the pages that a length needs, from a request's start, whatever the next start is."""
-    counts = (lengths + (page_size - 1)) // page_size
+    counts = -(-lengths // page_size)
     last = lengths - (counts - 1).clamp(min=0) * page_size
     outside = (lengths < 0) | (starts[:-1] < 0) | (counts > indices.shape[0] - starts[:-1])
     if outside.any():
