@@ -75,7 +75,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--replays", type=int, default=15)
     for field in Tile._fields:
         parser.add_argument(
-            f"--{field}", type=numbers, metavar="A,B", help=f"the tile's {field} to try; 0 is automatic"
+            f"--{field}",
+            type=numbers,
+            action="extend",
+            metavar="A,B",
+            help=f"the tile's {field} to try; 0 is automatic",
         )
     parser.add_argument("--target", choices=[*SWEEPS, "cpu"], default="cpu", help="default: the GPU that is here")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)

@@ -7,12 +7,14 @@ Options take several values, and every combination is built. The libraries go to
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from mla import _jit
 from mla._checks import FP8, HALF, LATENT_WIDTHS, MAX_HEADS, ROPE_WIDTHS, STORED, UNQUANTIZED
@@ -36,25 +38,34 @@ def _tile(text: str) -> tuple[int, ...]:
     return tuple(map(int, fields))
 
 
+class _Extend(argparse.Action):
+    """An option that is given twice keeps both lists of values. argparse's own "extend" would keep the default too."""
+
+    def __call__(self, _parser: object, options: argparse.Namespace, values: Any, _flag: str | None = None) -> None:
+        earlier = getattr(options, self.dest)
+        setattr(options, self.dest, values if earlier is self.default else [*earlier, *values])
+
+
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m mla.build", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
+    several = functools.partial(add, nargs="+", action=_Extend)
     add("operations", nargs="*", metavar="OPERATION", help=f"any of {', '.join(_OPERATIONS)}; by default, all")
-    add("--target", nargs="+", required=True, choices=("cpu", *GPU_TARGETS))
-    add("--cache", nargs="+", default=["bf16"], choices=(*STORED.values(), "mxfp4", "ds_v32"))
-    add("--query", nargs="+", choices=STORED.values(), help="by default, fp16 over an fp16 cache and otherwise bf16")
-    add("--output", nargs="+", choices=UNQUANTIZED.values(), help="of decode and merge; by default, as mla.decode's")
-    add("--input", nargs="+", choices=UNQUANTIZED.values(), help="of append and quantize; by default, as the output")
-    add("--paging", nargs="+", default=["page_list"], choices=("page_list", "block_table", "top_k"))
-    add("--latent", nargs="+", default=[512], type=int, choices=LATENT_WIDTHS)
-    add("--rope", nargs="+", default=[64], type=int, choices=ROPE_WIDTHS)
-    add("--heads", nargs="+", type=_positive, help="without it, a --tile serves all head counts but 16, 32, 64 and 128")
-    add("--page-size", nargs="+", type=_positive, help="needed for decode on a GPU")
+    several("--target", required=True, choices=("cpu", *GPU_TARGETS))
+    several("--cache", default=["bf16"], choices=(*STORED.values(), "mxfp4", "ds_v32"))
+    several("--query", choices=STORED.values(), help="by default, fp16 over an fp16 cache and otherwise bf16")
+    several("--output", choices=UNQUANTIZED.values(), help="of decode and merge; by default, as mla.decode's")
+    several("--input", choices=UNQUANTIZED.values(), help="of append and quantize; by default, as the output")
+    several("--paging", default=["page_list"], choices=("page_list", "block_table", "top_k"))
+    several("--latent", default=[512], type=int, choices=LATENT_WIDTHS)
+    several("--rope", default=[64], type=int, choices=ROPE_WIDTHS)
+    several("--heads", type=_positive, help="without it, a --tile serves all head counts but 16, 32, 64 and 128")
+    several("--page-size", type=_positive, help="needed for decode on a GPU")
     add("--query-tokens", default=1, type=_positive, help="the most query tokens per request (default: 1)")
-    add("--tile", nargs="+", type=_tile, help="TOKENS,ROWS,WAVES,STAGES; by default, each that a call may choose")
-    add("--precision", nargs="+", default=["accurate"], choices=("accurate", "fast"))
+    several("--tile", type=_tile, help="TOKENS,ROWS,WAVES,STAGES; by default, each that a call may choose")
+    several("--precision", default=["accurate"], choices=("accurate", "fast"))
     add("--logit-cap", action="store_true", help="for calls with a logit cap")
     add("--jobs", default=len(os.sched_getaffinity(0)), type=_positive, help="compilers to run at once")
     options = parser.parse_args(arguments)

@@ -157,6 +157,11 @@ def test_a_command_that_would_not_build_what_it_names_is_refused(flags, message,
     assert message in f"{caught.value}{capsys.readouterr().err}"
 
 
+def test_a_repeated_option_keeps_all_its_values_and_not_the_default():
+    options = build._parse(["append", "--target", "cpu", "--cache", "fp16", "mxfp4", "--cache", "ds_v32"])
+    assert [config.cache for config in build._configs(options)] == ["fp16", "mxfp4", "ds_v32"]
+
+
 def test_an_engines_command_covers_each_tile_that_its_query_tokens_need():
     options = build._parse(["--target", "sm_90a", "--heads", "16", "--page-size", "64", "--query-tokens", "4"])
     configs = build._configs(options)

@@ -90,6 +90,11 @@ def test_a_mistake_is_named(command, message, run):
     assert message in done.stderr
 
 
+def test_the_tuner_sweeps_every_value_of_a_repeated_flag(run):
+    lines = run("scripts/tune --tokens 32 --waves 4 --stages 1,2 --stages 3").stdout.splitlines()
+    assert [line.partition(".stages = ")[2][:1] for line in lines[1:4]] == ["1", "2", "3"]
+
+
 def test_the_report_holds_the_results_and_no_progress(run, tmp_path):
     done = run("scripts/report a.md")
     report = (tmp_path / "a.md").read_text()
