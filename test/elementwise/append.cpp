@@ -11,9 +11,11 @@
 #include <span>
 #include <vector>
 
+#include "elementwise/assertions.hpp"
 #include "elementwise/entry_points.hpp"
 #include "elementwise/numbers.hpp"
 #include "mla/format/packed.hpp"
+#include "support/buffer.hpp"
 #include "support/device_test.hpp"
 #include "support/values.hpp"
 

@@ -8,8 +8,10 @@
 #include <numbers>
 #include <vector>
 
+#include "elementwise/assertions.hpp"
 #include "elementwise/entry_points.hpp"
 #include "elementwise/numbers.hpp"
+#include "support/buffer.hpp"
 #include "support/device_test.hpp"
 #include "support/values.hpp"
 

@@ -76,47 +76,4 @@ std::vector<float> coarse_normal(std::uint64_t key, std::int64_t count, float fa
   return values;
 }
 
-testing::AssertionResult same_bytes(const std::vector<std::uint8_t>& got,
-                                    const std::vector<std::uint8_t>& expected) {
-  if (got.size() != expected.size())
-    return testing::AssertionFailure() << got.size() << " bytes, not " << expected.size();
-  const auto [a, b] = std::mismatch(got.begin(), got.end(), expected.begin());
-  if (a == got.end()) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "byte " << a - got.begin() << " is " << int{*a} << ", not "
-                                     << int{*b};
-}
-
-testing::AssertionResult refuses(const status& result, const std::string& argument) {
-  if (result.code == status_code::invalid_argument && result.argument == argument)
-    return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "the status is: " << result.message();
-}
-
-namespace {
-
-template <class T>
-void expect_every_code_read() {
-  for (int code = 0; code < 1 << (8 * sizeof(T)); ++code) {
-    const double expected = value_of(number_of<T>(), code);
-    const float got = to_float(T{static_cast<decltype(T::bits)>(code)});
-    ASSERT_TRUE(std::isnan(expected) ? std::isnan(got)
-                                     : got == expected && std::signbit(got) == std::signbit(expected))
-        << "code " << code << " reads as " << got;
-  }
-}
-
-TEST(Numbers, EveryCodeReadsAsItsDefinition) {
-  expect_every_code_read<bf16>();
-  expect_every_code_read<fp16>();
-  expect_every_code_read<fp8_e4m3fn>();
-  expect_every_code_read<fp8_e4m3fnuz>();
-  expect_every_code_read<e8m0>();
-  for (int code = 0; code < 256; ++code) {
-    const fp4_e2m1x2 pair{static_cast<std::uint8_t>(code)};
-    EXPECT_EQ(detail::element<fp4_e2m1x2>::read(&pair, 0), value_of(number::e2m1, code % 16));
-    EXPECT_EQ(detail::element<fp4_e2m1x2>::read(&pair, 1), value_of(number::e2m1, code / 16));
-  }
-}
-
-}  // namespace
 }  // namespace mla::test

@@ -1,18 +1,13 @@
 // Rounding by search among a type's values, which shares nothing with the library's bit arithmetic.
 #pragma once
 
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <limits>
-#include <string>
 #include <type_traits>
 #include <vector>
 
-#include "mla/core/status.hpp"
 #include "mla/reference/call.hpp"
-#include "support/buffer.hpp"
 
 namespace mla::test {
 
@@ -49,11 +44,5 @@ std::vector<T> stored_as(const std::vector<float>& values) {
     return stored;
   }
 }
-
-/// Names the first place where two arrays differ.
-testing::AssertionResult same_bytes(const std::vector<std::uint8_t>& got,
-                                    const std::vector<std::uint8_t>& expected);
-
-testing::AssertionResult refuses(const status& result, const std::string& argument);
 
 }  // namespace mla::test

@@ -7,8 +7,10 @@
 #include <optional>
 #include <vector>
 
+#include "elementwise/assertions.hpp"
 #include "elementwise/entry_points.hpp"
 #include "elementwise/numbers.hpp"
+#include "support/buffer.hpp"
 #include "support/device_test.hpp"
 
 namespace mla::test {
