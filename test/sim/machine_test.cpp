@@ -205,6 +205,30 @@ TEST(Lds, CopiesLandInOrderAndOnlyAtTheirWait) {
   EXPECT_DEATH(run_wave([&] { arch::copy_to_lds<4, 0>(source.data(), lane() * 4); }), "disagree on its base");
 }
 
+TEST(Lds, NothingMayMeetACopyInFlight) {
+  const std::uint32_t source = 7;
+  const auto after_a_copy = [&](bool barrier_between, const std::function<void()>& access) {
+    run_wave([&] {
+      arch::copy_to_lds<4, 0>(&source, 256);
+      if (barrier_between) barrier();
+      access();
+    });
+  };
+  for (const bool between : {false, true}) {
+    EXPECT_DEATH(after_a_copy(between, [] { arch::lds_load<float>(lds<char>() + 508); }),
+                 "no wait has covered");
+    EXPECT_DEATH(after_a_copy(between, [] { arch::lds_store(lds<char>() + 256, 1.0F); }),
+                 "no wait has covered");
+    EXPECT_DEATH(after_a_copy(between, [&] { arch::copy_to_lds<4, 0>(&source, 4); }), "no wait has covered");
+    after_a_copy(between, [] {
+      arch::lds_load<float>(lds<char>() + 252);
+      arch::lds_load<float>(lds<char>() + 512);
+      arch::wait_for_copies<0>();
+      arch::lds_load<float>(lds<char>() + 256);
+    });
+  }
+}
+
 template <class T>
 std::int64_t clocks_of_strided_read(int stride) {
   reset_counters();
@@ -224,6 +248,12 @@ TEST(Lds, CountsBankConflicts) {
   EXPECT_EQ(clocks_of_strided_read<double>(8), 2 * phases);
   EXPECT_EQ(clocks_of_strided_read<arch::words<4>>(16), 4 * phases);
   EXPECT_EQ(clocks_of_strided_read<arch::words<4>>(256), 64);
+}
+
+TEST(Memory, LoadsAndCopiesMustBeAligned) {
+  alignas(4) const std::array<char, 8> source{};
+  EXPECT_DEATH(run_wave([&] { arch::global_load<float>(&source[2]); }), "not aligned");
+  EXPECT_DEATH(run_wave([&] { arch::copy_to_lds<4, 0>(&source[2], 0); }), "not aligned");
 }
 
 TEST(Memory, CountsRepeatedReads) {
@@ -268,6 +298,23 @@ TEST(Order, LanesMustMeet) {
 }
 
 // ---- The runtime
+
+void reread_second(std::int32_t /*first*/, double second, std::size_t offset, double* found) {
+  *found = arch::reread_parameter(second, offset);
+}
+
+TEST(Runtime, AParameterIsRereadByItsOffset) {
+  const auto found_at = [](std::size_t offset) {
+    double found = 0;
+    EXPECT_TRUE(
+        arch::launch(reread_second, {.workgroups = 1, .threads = lanes}, nullptr, 1, 2.5, offset, &found)
+            .ok());
+    return found;
+  };
+  EXPECT_EQ(found_at(8), 2.5);
+  EXPECT_NE(found_at(0), 2.5);
+  EXPECT_DEATH(found_at(32), "outside the kernel's parameters");
+}
 
 TEST(Runtime, EachErrorForMissingCodeMeansAnUnsupportedDevice) {
   for (const hipError_t error : {hipErrorNoBinaryForGpu, hipErrorInvalidDeviceFunction,

@@ -50,6 +50,7 @@ struct memory {
   std::unique_ptr<std::byte, release> lds;  // of the launch's exact size, for AddressSanitizer to guard
   std::size_t lds_bytes = 0;
   std::vector<std::deque<load_in_flight>> in_flight;  // by wave, oldest first
+  std::vector<std::uint8_t> awaited;                  // by byte of LDS: whether one of those will write it
 
   // Since the running wave's lanes last met. A lane's n-th access of a kind joins the others' n-th.
   std::vector<load_in_flight> started;
@@ -78,6 +79,22 @@ int checked_lds_offset(const void* address, int bytes) {
   if (offset >= state.lds_bytes || offset + size > state.lds_bytes) violation("an access is outside the LDS");
   if ((offset & (size - 1)) != 0) violation("an LDS access is not aligned to its size");
   return static_cast<int>(offset);
+}
+
+/// The lanes run one after another, so a load that is not yet in flight concerns only those that have started
+/// it.
+bool is_awaited(int offset, int bytes) {
+  const std::uint8_t* flags = state.awaited.data() + offset;
+  const std::byte* begin = state.lds.get() + offset;
+  return std::memchr(flags, 1, static_cast<std::size_t>(bytes)) != nullptr ||
+         std::ranges::any_of(state.started, [&](const load_in_flight& load) {
+           return (load.active_lanes >> lane() & 1) != 0 && begin + bytes > load.wave_base &&
+                  begin < load.wave_base + (std::ptrdiff_t{lanes} * load.bytes);
+         });
+}
+
+void set_awaited(const std::byte* begin, int bytes, bool awaited) {
+  std::fill_n(state.awaited.begin() + (begin - state.lds.get()), bytes, awaited ? 1 : 0);
 }
 
 void count_lds_time(lds_access kind, int bytes, const std::array<std::vector<int>, lanes>& offsets) {
@@ -116,6 +133,7 @@ void reset_lds(std::size_t bytes, int waves) {
     state.lds.reset(static_cast<std::byte*>(::operator new(bytes, lds_alignment)));
   state.lds_bytes = bytes;
   poison(state.lds.get(), bytes);
+  state.awaited.assign(bytes, 0);
   state.in_flight.assign(static_cast<std::size_t>(waves), {});
 }
 
@@ -126,8 +144,10 @@ void retire_accesses() {
   }
   // A load may land at any time from its start, so what it will overwrite is lost from now on.
   for (const load_in_flight& load : state.started) {
-    load.for_each_lane(
-        [&](std::byte* to, const std::byte*) { poison(to, static_cast<std::size_t>(load.bytes)); });
+    load.for_each_lane([&](std::byte* to, const std::byte*) {
+      poison(to, static_cast<std::size_t>(load.bytes));
+      set_awaited(to, load.bytes, true);
+    });
     loads_of_wave().push_back(load);
   }
   state.started.clear();
@@ -147,11 +167,13 @@ void* lds_base() { return state.lds.get(); }
 
 void note_lds_access(const void* address, int bytes, lds_access kind) {
   const int offset = checked_lds_offset(address, bytes);
+  if (is_awaited(offset, bytes)) violation("an LDS access meets a copy that no wait has covered");
   if (settings().counting) state.lds_offsets[{kind, bytes}][lane()].push_back(offset);
 }
 
 void note_global_read(const void* address, int bytes) {
   const auto size = static_cast<std::size_t>(bytes);
+  if (reinterpret_cast<std::uintptr_t>(address) % size != 0) violation("a load is not aligned to its size");
   for (watched_range& range : state.watched) {
     const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(address) - range.begin;
     for (std::size_t i = first; i < range.read.size() && i < first + size; ++i) {
@@ -189,8 +211,11 @@ void wait_for_loads(int newest, site where) {
   if (!dropped.empty() && dropped == name_of(where)) return;
   if (settings().counting) ++state.counters.waits[name_of(where)];
   for (; std::ssize(loads) > newest; loads.pop_front()) {
-    const auto bytes = static_cast<std::size_t>(loads.front().bytes);
-    loads.front().for_each_lane([&](std::byte* to, const std::byte* from) { std::memcpy(to, from, bytes); });
+    const int bytes = loads.front().bytes;
+    loads.front().for_each_lane([&](std::byte* to, const std::byte* from) {
+      std::memcpy(to, from, static_cast<std::size_t>(bytes));
+      set_awaited(to, bytes, false);
+    });
   }
 }
 

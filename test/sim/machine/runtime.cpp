@@ -173,6 +173,8 @@ hipError_t hipLaunchKernel(const void* kernel, dim3 workgroups, dim3 threads, vo
       lds_bytes > mla::sim::lds_capacity()) {
     return fail(hipErrorInvalidConfiguration);
   }
-  const mla::sim::grid shape{static_cast<int>(workgroups.x), static_cast<int>(threads.x), lds_bytes};
-  return enqueue(stream, [shape, body = bind(arguments)] { mla::sim::run(shape, body); });
+  return enqueue(stream, [=, bound = bind(arguments)] {
+    mla::sim::run({static_cast<int>(workgroups.x), static_cast<int>(threads.x), lds_bytes, bound.parameters},
+                  bound.body);
+  });
 }

@@ -208,7 +208,10 @@ void run(const grid& shape, const std::function<void()>& kernel) {
   std::mt19937 random(seed);
   state.kernel = &kernel;
   for (const int workgroup : shuffled_indices(shape.workgroups, random)) {
-    running_lane = {.threads = shape.threads, .workgroup = workgroup, .workgroups = shape.workgroups};
+    running_lane = {.threads = shape.threads,
+                    .workgroup = workgroup,
+                    .workgroups = shape.workgroups,
+                    .parameters = shape.parameters};
     run_workgroup(shape, random);
   }
 }

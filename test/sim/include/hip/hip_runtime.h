@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <functional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 // NOLINTBEGIN(readability-identifier-naming): HIP's names
 enum hipError_t {
@@ -75,8 +77,20 @@ hipError_t hipLaunchKernel(const void* kernel, dim3 workgroups, dim3 threads, vo
 
 namespace mla::sim {
 
-/// Copies a launch's arguments, and returns what each lane is to run.
-using kernel_binder = std::function<std::function<void()>(void** arguments)>;
+struct bound_kernel {
+  std::function<void()> body;         ///< what each lane is to run
+  std::vector<std::byte> parameters;  ///< as the GPU has them: in order, each at its own alignment
+};
+
+/// Copies a launch's arguments.
+using kernel_binder = std::function<bound_kernel(void** arguments)>;
+
+template <class T>
+void append_parameter(std::vector<std::byte>& parameters, const T& value) {
+  const std::size_t offset = (parameters.size() + alignof(T) - 1) / alignof(T) * alignof(T);
+  parameters.resize(offset + sizeof(T));
+  std::memcpy(parameters.data() + offset, &value, sizeof(T));
+}
 
 void register_kernel(const void* handle, kernel_binder bind);
 
@@ -84,11 +98,13 @@ void register_kernel(const void* handle, kernel_binder bind);
 template <class... Parameters>
 const void* register_kernel(void (*kernel)(Parameters...)) {
   const void* handle = reinterpret_cast<const void*>(kernel);
-  register_kernel(handle, [kernel](void** arguments) -> std::function<void()> {
+  register_kernel(handle, [kernel](void** arguments) {
     const auto copies = [&]<std::size_t... I>(std::index_sequence<I...>) {
       return std::tuple<Parameters...>(*static_cast<const Parameters*>(arguments[I])...);
     }(std::index_sequence_for<Parameters...>{});
-    return [kernel, copies] { std::apply(kernel, copies); };
+    bound_kernel bound{[kernel, copies] { std::apply(kernel, copies); }, {}};
+    std::apply([&](const Parameters&... each) { (append_parameter(bound.parameters, each), ...); }, copies);
+    return bound;
   });
   return handle;
 }

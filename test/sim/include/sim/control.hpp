@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <span>
 #include <string>
 
 #include "mla/core/platform.hpp"
@@ -58,6 +59,7 @@ struct grid {
   int workgroups = 1;
   int threads = 64;
   std::size_t lds_bytes = 0;
+  std::span<const std::byte> parameters{};  ///< of the kernel
 };
 
 /// Of one CU.

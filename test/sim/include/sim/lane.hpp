@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <source_location>
+#include <span>
 
 namespace mla::sim {
 
@@ -20,6 +21,7 @@ struct lane_place {
   int threads = 0;
   int workgroup = 0;
   int workgroups = 0;
+  std::span<const std::byte> parameters{};  ///< of the kernel
 };
 
 /// The running lane. Only the scheduler writes it.
@@ -67,8 +69,8 @@ void* lds_base();
 void note_lds_access(const void* address, int bytes, lds_access kind);
 void note_global_read(const void* address, int bytes);
 
-/// Starts a load to LDS address `wave_base + bytes * lane()`. That memory holds poison until a wait covers
-/// the load.
+/// Starts a load to LDS address `wave_base + bytes * lane()`. Until a wait covers the load, that memory
+/// holds poison and an access to it is a violation.
 void load_to_lds(int wave_base, const void* from, int bytes);
 
 /// Whole wave. Lands all but the wave's newest `newest` loads to LDS.

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <type_traits>
 
 #include "mla/core/numbers.hpp"
@@ -81,8 +82,10 @@ void rare_path() {
 }
 
 template <class T>
-const T& reread_parameter(const T& value, std::size_t /*offset*/) {
-  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): never a temporary
+const T& reread_parameter(const T& /*value*/, std::size_t offset) {
+  const std::span<const std::byte> parameters = sim::here().parameters;
+  if (offset + sizeof(T) > parameters.size()) sim::violation("a read is outside the kernel's parameters");
+  return *reinterpret_cast<const T*>(parameters.data() + offset);
 }
 
 // ---- Lanes
@@ -107,8 +110,6 @@ inline std::uint32_t read_lane_at(int byte_address, std::uint32_t x) {
 
 template <class T>
 T global_load(const void* pointer) {
-  if (reinterpret_cast<std::uintptr_t>(pointer) % sizeof(T) != 0)
-    sim::violation("a load is not aligned to its size");
   sim::note_global_read(pointer, sizeof(T));
   T value;
   std::memcpy(&value, pointer, sizeof(T));
@@ -182,6 +183,10 @@ inline std::uint32_t floats_to_fp16(float low, float high) {
   return sim::encode_pair(sim::number::fp16, low, high);
 }
 
+inline std::uint32_t floats_to_bf16(float low, float high) {
+  return sim::encode_pair(sim::number::bf16, low, high);
+}
+
 inline std::uint32_t truncate_to_fp16(float low, float high) {
   const auto truncated = [](float x) {
     const std::uint32_t nearest = sim::encode(sim::number::fp16, x);
@@ -213,11 +218,10 @@ inline vec<float, 4> mfma_16x16x32_fp8(words<2> a, words<2> b, vec<float, 4> sum
   return sim::mfma(32, sim::number::e4m3, a, b, sum);
 }
 
-// ---- gfx950 alone. As with the real file, a use on gfx942 fails the HIP build.
+template <int N>
+void await_sums(vec<vec<float, 4>, N>& /*sums*/) {}
 
-inline std::uint32_t floats_to_bf16(float low, float high) {
-  return sim::encode_pair(sim::number::bf16, low, high);
-}
+// ---- gfx950 alone. As with the real file, a use on gfx942 fails the HIP build.
 
 template <half_float T, int Half>
 std::uint32_t fp8_to_halves(std::uint32_t word) {
