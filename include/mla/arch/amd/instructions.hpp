@@ -22,6 +22,13 @@ inline constexpr target compiled_target = target::gfx950;
 inline constexpr target compiled_target = target::none;
 #endif
 
+/// False at -O0 and with -fno-inline, where lambdas stay functions.
+#ifdef __NO_INLINE__
+inline constexpr bool inlining = false;
+#else
+inline constexpr bool inlining = true;
+#endif
+
 /// N registers of one lane.
 template <int N>
 using words = vec<std::uint32_t, N>;
@@ -76,14 +83,18 @@ MLA_DEVICE void sync_wave() {
 }
 
 /// The compiler cannot see through the address, so it loads from it where the result is used and not at the
-/// start.
+/// start. That needs inlining: in any function but the kernel itself, the address is null.
 template <class T>
-MLA_DEVICE const T& reread_parameter(const T& /*value*/, std::size_t offset) {
-  using in_constant = __attribute__((address_space(4))) const unsigned char*;
-  auto* parameters =
-      (in_constant)__builtin_amdgcn_kernarg_segment_ptr();  // NOLINT(*-cast*): across address spaces
-  asm volatile("" : "+s"(parameters));
-  return *(const T*)(parameters + offset);  // NOLINT(*-cast*)
+MLA_DEVICE const T& reread_parameter(const T& value, std::size_t offset) {
+  if constexpr (inlining) {
+    using in_constant = __attribute__((address_space(4))) const unsigned char*;
+    auto* parameters =
+        (in_constant)__builtin_amdgcn_kernarg_segment_ptr();  // NOLINT(*-cast*): across address spaces
+    asm volatile("" : "+s"(parameters));
+    return *(const T*)(parameters + offset);  // NOLINT(*-cast*)
+  } else {
+    return value;  // NOLINT(bugprone-return-const-ref-from-parameter): never a temporary
+  }
 }
 
 /// No instruction: the compiler's scheduler moves nothing across this point.
@@ -179,14 +190,15 @@ MLA_DEVICE int lds_address(const void* pointer) {
 template <int Bytes, int Offset>
 MLA_DEVICE void copy_to_lds(const void* source, int destination) {
   static_assert((Bytes == 4 || Bytes == 16) && Offset >= 0 && Offset < 4096);
-  // A write of m0 needs one wait state before the load.
+  // A write of m0 needs one wait state before the load. Without inlining, the compiler cannot tell that
+  // `destination` fits in it.
   if constexpr (Bytes == 4) {
-    asm volatile("s_nop 0\n\tglobal_load_lds_dword %0, off offset:%2" ::"v"(source), "{m0}"(destination),
-                 "n"(Offset)
+    asm volatile("s_nop 0\n\tglobal_load_lds_dword %0, off offset:%2" ::"v"(source),
+                 "{m0}"(inlining ? destination : __builtin_amdgcn_readfirstlane(destination)), "n"(Offset)
                  : "memory");
   } else {
-    asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off offset:%2" ::"v"(source), "{m0}"(destination),
-                 "n"(Offset)
+    asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off offset:%2" ::"v"(source),
+                 "{m0}"(inlining ? destination : __builtin_amdgcn_readfirstlane(destination)), "n"(Offset)
                  : "memory");
   }
 }
@@ -267,6 +279,23 @@ MLA_DEVICE vec<float, 4> mfma_16x16x32_fp8(words<2> a, words<2> b, vec<float, 4>
   return detail::bit_cast<vec<float, 4>>(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
       detail::bit_cast<std::int64_t>(a), detail::bit_cast<std::int64_t>(b), as_native<float, 4>(sum), 0, 0,
       0));
+}
+
+/// Call it between MFMAs of 16 clocks and longer ones that add to their results. The matrix unit hands a sum
+/// straight on only to an instruction of the same length. Others need six wait states, which LLVM leaves out.
+template <int N>
+MLA_DEVICE void await_sums(vec<vec<float, 4>, N>& sums) {
+  const auto pin = [&] {
+    MLA_UNROLL
+    for (vec<float, 4>& sum : sums.values) {
+      auto registers = as_native<float, 4>(sum);
+      settle(registers);
+      sum = detail::bit_cast<vec<float, 4>>(registers);
+    }
+  };
+  pin();
+  asm volatile("s_nop 5");
+  pin();
 }
 
 // ---- gfx950 alone. Other passes see only the declarations: compilers before ROCm 7 lack the builtins.

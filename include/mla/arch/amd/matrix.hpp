@@ -32,18 +32,22 @@ MLA_DEVICE words<Count> slice(const words<N>& all, int first) {
   return part;
 }
 
+/// Whether multiply() is one MFMA of depth 128. Its `sum` must pass through await_sums() if a shallower one
+/// made it.
+template <class T, int N>
+inline constexpr bool deep_product = fp8_float<T> && compiled_target == target::gfx950 && N == 4;
+
 /// sum + a b^T, over a depth of 32 N, with the deepest instruction that the chip has for T.
 template <class T, int N>
 MLA_DEVICE accumulator multiply(const vec<fragment<T>, N>& a, const vec<fragment<T>, N>& b, accumulator sum) {
-  constexpr bool gfx950 = compiled_target == target::gfx950;
-  if constexpr (fp8_float<T> && gfx950 && N == 4) {
+  if constexpr (deep_product<T, N>) {
     return mfma_16x16x128<T>(detail::bit_cast<words<8>>(a), detail::bit_cast<words<8>>(b), sum);
   } else {
     MLA_UNROLL
     for (int i = 0; i < N; ++i) {
       if constexpr (fp8_float<T>) {
         sum = mfma_16x16x32_fp8(a[i], b[i], sum);
-      } else if constexpr (gfx950) {
+      } else if constexpr (compiled_target == target::gfx950) {
         sum = mfma_16x16x32<T>(a[i], b[i], sum);
       } else {
         sum = mfma_16x16x16<T>(slice<2>(a[i], 0), slice<2>(b[i], 0), sum);

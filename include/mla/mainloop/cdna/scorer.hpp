@@ -227,6 +227,7 @@ class scorer {
       MLA_UNROLL
       for (int g = 0; g < groups; ++g)
         sums[g] = scaled(query_[g].rope.dot(keys, 0, {}), power_of_two(latent::exponent - rope::exponent));
+      if constexpr (arch::deep_product<typename latent::key, latent::run_fragments>) arch::await_sums(sums);
     }
     if constexpr (!Layout::scales_sums) return add_runs(sums, stream, b, 0, latent::runs);
     constexpr int runs = latent::runs / copies;
