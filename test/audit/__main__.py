@@ -53,10 +53,16 @@ def _family(kernel: assembly.Kernel) -> str:
     return found[1] if found else kernel.name
 
 
+def _bars_of_code(kernels: list[assembly.Kernel], chip: Chip) -> list[bars.Bar]:
+    return bars.of_resources(kernels) + bars.of_hazards(kernels, chip.target)
+
+
 def _audit(chip: Chip, configs: list[Config], build: Build, jobs: int, whole: bool) -> dict[str, list[bars.Bar]]:
     """Prints one chip's tables, and returns the bars of each config and family of small kernels."""
     built = {config: (build.assembly(chip.target, config), build.probe(chip.target, config)) for config in configs}
     small = [build.small_kernels(chip.target)] if whole else []
+    if whole:
+        build.unoptimised(chip.target, configs[0])
     build.run(jobs)
 
     audited, microseconds, found = [], {}, {}
@@ -67,7 +73,7 @@ def _audit(chip: Chip, configs: list[Config], build: Build, jobs: int, whole: bo
         others += [kernel for kernel in kernels if kernel is not decode]
         figures = measure(chip, config, decode, probe)
         audited.append(figures)
-        found[config.name] = bars.of_resources([decode]) + bars.of_main_loop(figures)
+        found[config.name] = _bars_of_code([decode], chip) + bars.of_main_loop(figures)
         microseconds[config.name] = [grid.call_seconds(figures, probe, *shape) * 1e6 for shape in grid.GRID]
     families = defaultdict(list)
     for kernel in others:
@@ -78,7 +84,7 @@ def _audit(chip: Chip, configs: list[Config], build: Build, jobs: int, whole: bo
     print(report.instructions(audited), report.clocks(audited), report.grid(microseconds), sep="\n")
     if not whole:
         print(*map(report.opcodes, audited), sep="\n")
-    return found | {name: bars.of_resources(kernels) for name, kernels in families.items()}
+    return found | {name: _bars_of_code(kernels, chip) for name, kernels in families.items()}
 
 
 def _passes(target: str, name: str, bar: bars.Bar) -> bool:

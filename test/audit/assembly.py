@@ -16,6 +16,9 @@ class Instruction:
     opcode: str
     operands: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.opcode} {self.operands}"
+
     @property
     def kind(self) -> str:
         if self.opcode.startswith(("v_mfma", "v_smfmac")):
@@ -82,8 +85,12 @@ def parse(text: str) -> list[Kernel]:
     for entry in text.partition("amdhsa.kernels:")[2].split("\n  - .")[1:]:
         fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", "    ." + entry, re.MULTILINE))
         body = text.partition(f"\n{fields['name']}:")[2].partition("\n.Lfunc_end")[0]
+        if "s_endpgm" not in body:
+            raise AuditError(f"cannot find the code of {fields['name']}")
         resources = {name: int(value) for name, value in fields.items() if value.isdigit()}
         kernels.append(Kernel(fields["name"], resources, parse_blocks(body)))
+    if not kernels:
+        raise AuditError("the assembly names no kernel")
     return kernels
 
 

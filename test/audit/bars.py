@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from . import hazards
 from .assembly import Kernel
+from .chips import LANES
 from .figures import Figures
 
 # Wave-instructions per token of aiter's hand-written 16-head fp8 loop (e4048607), from its disassembly.
@@ -24,12 +26,14 @@ class Bar:
     value: float
     limit: float
     at_least: bool = False
+    example: str = ""  # of what misses it
 
     def reaches(self, limit: float) -> bool:
         return self.value >= limit if self.at_least else self.value <= limit
 
     def __str__(self) -> str:
-        return f"{self.name} is {self.value:.4g}; the bar is {self.limit:.4g} or {'more' if self.at_least else 'less'}"
+        side = "more" if self.at_least else "less"
+        return f"{self.name} is {self.value:.4g}; the bar is {self.limit:.4g} or {side}\n  {self.example}".rstrip()
 
 
 def of_resources(kernels: list[Kernel]) -> list[Bar]:
@@ -41,10 +45,17 @@ def of_resources(kernels: list[Kernel]) -> list[Bar]:
     return [Bar(name, max(kernel.resources[field] for kernel in kernels), 0) for name, field in fields.items()]
 
 
+def of_hazards(kernels: list[Kernel], target: str) -> list[Bar]:
+    found = [hazard for kernel in kernels for hazard in hazards.find(kernel, target)]
+    return [Bar("the number of hazards", len(found), 0, example=found[0] if found else "")]
+
+
 def of_main_loop(figures: Figures) -> list[Bar]:
     name = figures.config.name
     bars = [
         Bar("bytes read per token", figures.bytes_read, figures.row_bytes),
+        Bar("distinct bytes read per token", figures.distinct_bytes, figures.row_bytes, at_least=True),
+        Bar("threads", figures.waves * LANES, figures.kernel.resources["max_flat_workgroup_size"]),
         Bar("workgroups that fit a CU", figures.fitting_workgroups, figures.planned_workgroups, at_least=True),
     ]
     if name in ("bf16", "fp8", "fp8-fast"):

@@ -44,6 +44,11 @@ class Build:
         chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
         return self._assembly(target, config.name, "decode_kernels.hip", [chosen])
 
+    def unoptimised(self, target: str, config: Config) -> Path:
+        """The same at -O0, where inline asm gets no operand in a scalar register unless it sees to that itself."""
+        chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
+        return self._assembly(target, f"{config.name}-O0", "decode_kernels.hip", [chosen, "-O0"])
+
     def small_kernels(self, target: str) -> Path:
         return self._assembly(target, "small", "small_kernels.hip", [])
 

@@ -34,6 +34,7 @@ class Figures:
     replayed_clocks: float
     instructions_if_rare: float  # if every trip took every rare block
     bytes_read: float
+    distinct_bytes: float
     bytes_in_flight: float  # per CU, at the lowest point
     relative_error: float
 
@@ -123,6 +124,7 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
         replayed_clocks=trip_clocks / (tokens * resident) + rare,
         instructions_if_rare=(len(executed) + sum(loop.longest - len(loop.hot) for loop in loops) * SIMDS) / tokens,
         bytes_read=per_token["bytes_read"],
+        distinct_bytes=per_token["distinct_bytes"],
         bytes_in_flight=sum(map(pipes.least_bytes_in_flight, trip_of_wave)) * cache_share * resident,
         relative_error=max(short["relative_error"], long["relative_error"]),
     )

@@ -131,4 +131,6 @@ def replay(trip_of_wave: list[list[Instruction]], chip: Chip, workgroups: int, c
             if len(waiting) == waves:
                 while waiting:
                     heapq.heappush(ready, (now + ISSUE_CLOCKS, *waiting.pop()))
+    if any(at_barrier):
+        raise AuditError("the waves of a workgroup pass different numbers of barriers")
     return max(now, unit.lds, *unit.mfma) / trips

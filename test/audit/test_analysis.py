@@ -4,7 +4,7 @@
 
 import unittest
 
-from audit import assembly, bars, pipes
+from audit import assembly, bars, hazards, pipes
 from audit.build import AuditError
 from audit.chips import CHIPS
 
@@ -89,6 +89,49 @@ class MainLoop(unittest.TestCase):
             assembly.main_loops(assembly.parse_blocks(f"{MFMA}\ns_endpgm"))
 
 
+class Parse(unittest.TestCase):
+    METADATA = "amdhsa.kernels:\n  - .agpr_count: 4\n    .name: k\n"
+
+    def test_reads_resources_and_code(self):
+        (kernel,) = assembly.parse(f"\nk:\n{MFMA}\ns_endpgm\n.Lfunc_end0:\n{self.METADATA}")
+        self.assertEqual((kernel.resources, len(kernel.blocks[0].instructions)), ({"agpr_count": 4}, 2))
+
+    def test_refuses_what_would_leave_nothing_to_check(self):
+        with self.assertRaisesRegex(AuditError, "no kernel"):
+            assembly.parse("s_endpgm")
+        with self.assertRaisesRegex(AuditError, "cannot find the code"):
+            assembly.parse(self.METADATA)
+
+
+class Hazards(unittest.TestCase):
+    SHALLOW = "v_mfma_f32_16x16x32_fp8_fp8 v[0:3], v[4:5], a[0:1], v[0:3]"
+    DEEP = "v_mfma_f32_16x16x128_f8f6f4 v[0:3], v[8:15], a[0:7], v[0:3]"
+    COPY = "global_load_lds_dwordx4 v[0:1], off offset:64"
+
+    def count(self, *lines, target="gfx950"):
+        return len(hazards.find(assembly.Kernel("k", {}, assembly.parse_blocks("\n".join(lines))), target))
+
+    def test_unlike_mfmas_on_one_sum_need_wait_states(self):
+        self.assertEqual([self.count(self.SHALLOW, f"s_nop {n}", self.DEEP) for n in (4, 5)], [1, 0])
+        self.assertEqual([self.count(self.DEEP, f"s_nop {n}", self.SHALLOW) for n in (8, 9)], [1, 0])
+        self.assertEqual(self.count(self.SHALLOW, self.SHALLOW), 0)
+        self.assertEqual(self.count(self.SHALLOW, self.DEEP.replace("v[0:3]", "a[0:3]")), 0)
+
+    def test_follow_branches(self):
+        self.assertEqual(self.count(self.SHALLOW, "s_cbranch_scc1 .LBB0_1", "s_nop 7", ".LBB0_1:", self.DEEP), 1)
+
+    def test_a_copy_needs_wait_states_after_m0(self):
+        self.assertEqual(self.count("s_mov_b32 m0, s1", self.COPY), 1)
+        self.assertEqual(self.count("s_mov_b32 m0, s1", "s_nop 0", self.COPY), 0)
+        self.assertEqual([self.count("v_readfirstlane_b32 m0, v1", f"s_nop {n}", self.COPY) for n in (3, 4)], [1, 0])
+
+    def test_some_instructions_are_never_right(self):
+        self.assertEqual(self.count("s_swappc_b64 s[30:31], s[0:1]"), 1)
+        self.assertEqual(self.count(self.DEEP.replace("v_mfma", "v_mfma_scale")), 1)
+        packed = "v_pk_fma_f32 v[0:1], v[2:3], v[4:5], v[0:1] op_sel:[0,1,0]"
+        self.assertEqual([self.count(packed, target=target) for target in CHIPS], [0, 1])
+
+
 class BytesInFlight(unittest.TestCase):
     def test_are_those_that_the_deepest_wait_leaves(self):
         self.assertEqual(pipes.least_bytes_in_flight(trip(LOAD, "s_waitcnt vmcnt(5)", "s_waitcnt vmcnt(3)")), 3072)
@@ -126,6 +169,10 @@ class Replay(unittest.TestCase):
     def test_a_barrier_waits_for_the_slowest_wave(self):
         early, late = trip("s_nop 9", "s_barrier", "s_barrier"), trip("s_barrier", "s_nop 9", "s_barrier")
         self.assertEqual(self.clocks([early, late]), 88)
+
+    def test_refuses_a_barrier_that_a_wave_never_reaches(self):
+        with self.assertRaisesRegex(AuditError, "different numbers of barriers"):
+            self.clocks([trip("s_barrier", "s_barrier"), trip("s_barrier")])
 
 
 class Chips(unittest.TestCase):
