@@ -45,7 +45,7 @@ inline std::string device_name() {
   cudaDeviceProp properties{};
 #endif
   if (MLA_RUNTIME(GetDeviceProperties)(&properties, 0) != MLA_RUNTIME(Success)) {
-    throw no_device("no GPU was found. A host compiler builds this program for the CPU.");
+    throw no_device("no GPU was found. To try the CPU back end, build examples/decode.cpp with g++.");
   }
   return properties.name;
 }
