@@ -8,13 +8,13 @@
 //   costs                   what the scheduler needs to know
 //   storage                 its shared memory
 //
-//   prepare(storage, lane)  where launches overlap: one wave's set-up, which reads no input. A barrier
-//   follows. head_start_in(storage)  optional, where launches overlap: an object with which the last four
-//   waves
+//   prepare(storage, lane)  where launches overlap: one wave's set-up, which reads no input.
+//                           A barrier follows.
+//   head_start_in(storage)  optional, where launches overlap: an object with which the last four waves
 //                           start on the first piece before run(); no_head_start lists its members
 //   run(storage, pieces, body)
-//                           calls body(state, piece) in each thread for each piece that `bool
-//                           pieces.next(piece&)` yields. Waves with different jobs may be given different
+//                           calls body(state, piece) in each thread for each piece that
+//                           pieces.next(piece&) yields. Waves with different jobs may be given different
 //                           types of state, and run at their own pace. Where launches overlap, `pieces` is a
 //                           stored_cursor (block/early_start.hpp).
 //   attend(state, args, piece)

@@ -31,9 +31,8 @@ struct table_words {
 /// One request's part of a table.
 struct token_list {
   const std::int32_t* entries = nullptr;
-  int length = 0;  // in tokens; 0 if corrupt
-  int corrupt =
-      0;  // whether its offsets or length break the table's bounds; an int, so that there is no padding
+  int length = 0;   // in tokens; 0 if corrupt
+  int corrupt = 0;  // whether its offsets or length break the table's bounds. A bool would leave padding.
 };
 
 struct entry_range {

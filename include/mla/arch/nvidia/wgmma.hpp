@@ -4,8 +4,8 @@
 //
 //   D   value i is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2t + i % 2
 //   A   word i is row g + 8 (i % 2), columns 8 (i / 2) + 2t and the next
-//
-// Operands in shared memory are `swizzled` blocks.
+// Operands in shared memory are `swizzled` blocks. On e4m3fn the depth is 32, with four codes to a word of A;
+// neither operand can be transposed, and the sums keep only 14 bits.
 #pragma once
 
 #include <cstdint>
@@ -87,32 +87,40 @@ MLA_DEVICE void pin(register_operand& operand) {
 #define MLA_SUMS_8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                       "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 #define MLA_SUMS_32(i) MLA_SUMS_8(i), MLA_SUMS_8((i) + 8), MLA_SUMS_8((i) + 16), MLA_SUMS_8((i) + 24)
-#define MLA_PRODUCT_OF(type, n, sums, a_shared, a_registers, b_text, keep_text, ta, tb, ...)                     \
+// `after_registers` and `after_shared` end the instruction, by where A is.
+#define MLA_PRODUCT_OF(shape, sums, b_text, keep_text, a_registers, after_registers, a_shared, after_shared, ...) \
   if constexpr (std::is_same_v<A, register_operand>) {                                                          \
     asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep_text ", 0;\n"                                   \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, {" a_registers   \
-                 "}, " b_text ", keep, 1, 1, " tb ";\n}"                                                        \
+                 "wgmma.mma_async.sync.aligned." shape " {" sums "}, {" a_registers "}, " b_text                \
+                 ", keep, 1, 1" after_registers ";\n}"                                                          \
                  : __VA_ARGS__                                                                                  \
                  : "l"(b.descriptor()), "r"(keep), "n"(int{TransposedB}), "r"(a[0]), "r"(a[1]), "r"(a[2]),      \
                    "r"(a[3]));                                                                                  \
   } else {                                                                                                      \
     asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep_text ", 0;\n"                                   \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " a_shared ", "  \
-                 b_text ", keep, 1, 1, " ta ", " tb ";\n}"                                                      \
+                 "wgmma.mma_async.sync.aligned." shape " {" sums "}, " a_shared ", " b_text                     \
+                 ", keep, 1, 1" after_shared ";\n}"                                                             \
                  : __VA_ARGS__                                                                                  \
                  : "l"(b.descriptor()), "r"(keep), "n"(int{TransposedB}), "l"(a.descriptor()),                  \
                    "n"(int{std::is_same_v<A, shared_operand<true>>}));                                          \
   }
-// The inputs follow the sums: B, keep, whether B is transposed, then A.
+// The inputs follow the sums: B, keep, whether B is transposed, then A: four words, or its descriptor and
+// whether it is transposed.
 #define MLA_PRODUCT(n, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                                   \
   if constexpr (std::is_same_v<T, bf16>) {                                                                      \
-    MLA_PRODUCT_OF("bf16", n, sums, i3, i3 "," i4 "," i5 "," i6, i0, i1, i4, i2, __VA_ARGS__)                   \
+    MLA_PRODUCT_OF("m64n" #n "k16.f32.bf16.bf16", sums, i0, i1, i3 "," i4 "," i5 "," i6, "," i2,                \
+                   i3, "," i4 "," i2, __VA_ARGS__)                                                              \
+  } else if constexpr (std::is_same_v<T, fp16>) {                                                               \
+    MLA_PRODUCT_OF("m64n" #n "k16.f32.f16.f16", sums, i0, i1, i3 "," i4 "," i5 "," i6, "," i2,                  \
+                   i3, "," i4 "," i2, __VA_ARGS__)                                                              \
   } else {                                                                                                      \
-    MLA_PRODUCT_OF("f16", n, sums, i3, i3 "," i4 "," i5 "," i6, i0, i1, i4, i2, __VA_ARGS__)                    \
+    static_assert(std::is_same_v<T, fp8_e4m3fn> && !TransposedB && !std::is_same_v<A, shared_operand<true>>);   \
+    MLA_PRODUCT_OF("m64n" #n "k32.f32.e4m3.e4m3", sums, i0, i1, i3 "," i4 "," i5 "," i6, "",                    \
+                   i3, "", __VA_ARGS__)                                                                         \
   }
 
 /// Starts d = a b, or d += a b if `accumulate`. N is twice the number of sums per thread.
-template <half_float T, int Sums, class A, bool TransposedB>
+template <class T, int Sums, class A, bool TransposedB>
 MLA_DEVICE void product(float (&d)[Sums], const A& a, shared_operand<TransposedB> b, bool accumulate = true) {
   const int keep = accumulate ? 1 : 0;
   if constexpr (Sums == 16) {

@@ -119,16 +119,10 @@ class output_columns {
   [[nodiscard]] MLA_DEVICE vec<float, 4> quad(int band, int j, int lower) const {
     vec<float, 4> values;
     if constexpr (per_unit == 1) {
-      // A lane has only two columns of each chunk, so neighbours swap: the even one takes the first chunk's.
-      const bool odd = place_.t() % 2 != 0;
-      MLA_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const float left = sums_[band][2 * j][0][(2 * lower) + i];
-        const float right = sums_[band][(2 * j) + 1][0][(2 * lower) + i];
-        const float received = arch::shuffle_xor(odd ? left : right, 1);
-        values[i] = odd ? received : left;
-        values[i + 2] = odd ? right : received;
-      }
+      const auto pair = [&](int chunk) {
+        return vec<float, 2>{sums_[band][chunk][0][2 * lower], sums_[band][chunk][0][(2 * lower) + 1]};
+      };
+      values = swap_to_quad(pair(2 * j), pair((2 * j) + 1), place_.lane % 2 != 0);
     } else {
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -140,8 +134,7 @@ class output_columns {
   }
 
   [[nodiscard]] MLA_DEVICE int quad_column(int j) const {
-    if constexpr (per_unit == 1)
-      return (place_.wave * columns) + (16 * j) + (place_.t() % 2 * 8) + (place_.t() / 2 * 4);
+    if constexpr (per_unit == 1) return (place_.wave * columns) + (16 * j) + quad_in_sixteen(place_.lane);
     constexpr int chunk_quads = ceil_div(per_unit, 2);
     return (place_.wave * columns) + (j / chunk_quads * chunk_columns) + (place_.t() * per_unit / 2 * 4) +
            (j % chunk_quads * 4);

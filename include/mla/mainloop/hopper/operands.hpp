@@ -13,6 +13,23 @@ namespace mla::detail::hopper {
 
 inline constexpr int step = 16;  // the depth of one product
 
+/// A product leaves a lane two neighbouring columns of every eight: `left` of the first eight of sixteen, and
+/// `right` of the second. Neighbouring lanes swap pairs, so that each has four, from quad_in_sixteen() on.
+MLA_DEVICE vec<float, 4> swap_to_quad(vec<float, 2> left, vec<float, 2> right, bool odd_lane) {
+  vec<float, 4> quad;
+  MLA_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const float first = left[i];
+    const float second = right[i];
+    const float received = arch::shuffle_xor(odd_lane ? first : second, 1);
+    quad[i] = odd_lane ? received : first;
+    quad[i + 2] = odd_lane ? second : received;
+  }
+  return quad;
+}
+
+MLA_DEVICE int quad_in_sixteen(int lane) { return (lane % 2 * 8) + (lane % 4 / 2 * 4); }
+
 template <class Config>
 struct operands : row_layout<Config> {
   using row = row_layout<Config>;

@@ -41,7 +41,8 @@ class tall_fp8_products {
     const auto multiply = [&](fragment& sums, const auto& keys, int span, bool is_first) {
       MLA_UNROLL
       for (int term = 0; term < query::fp8_terms; ++term)
-        arch::fp8_product(sums, keys, queries + query::offset_of((2 * span) + term), !is_first || term > 0);
+        arch::product<fp8_e4m3fn>(sums, keys, queries + query::offset_of((2 * span) + term),
+                                  !is_first || term > 0);
     };
     arch::register_operand rope[max(rope_spans, 1)];
     MLA_UNROLL
@@ -136,7 +137,8 @@ class tall_fp8_products {
   MLA_DEVICE static void start(band_sums& sums, const values& operands, arch::shared_operand<> band) {
     arch::begin_products();
     MLA_UNROLL
-    for (int k = 0; k < steps; ++k) arch::fp8_product(sums, operands[k], band + (k * step_tokens), k > 0);
+    for (int k = 0; k < steps; ++k)
+      arch::product<fp8_e4m3fn>(sums, operands[k], band + (k * step_tokens), k > 0);
     arch::commit_products();
   }
 

@@ -85,7 +85,7 @@ class wide_math {
     constexpr int batch = 4;  // quads under one branch
     const wide_place place;
     const bool odd = place.lane % 2 != 0;
-    const int first = (half_ * columns) + (odd ? 8 : 0) + (place.lane % 4 / 2 * 4);
+    const int first = (half_ * columns) + quad_in_sixteen(place.lane);
     MLA_UNROLL
     for (int lower = 0; lower < 2; ++lower) {
       const bool wanted = place.row(lower) < piece.rows;
@@ -286,18 +286,10 @@ class wide_math {
     arch::pin(output_);
   }
 
-  /// Neighbouring lanes swap pairs, so that each has four of the sixteen columns from `column` on.
+  /// Of the sixteen columns from `column` on.
   [[nodiscard]] MLA_DEVICE vec<float, 4> own_quad(int lower, int column, bool odd) const {
-    vec<float, 4> quad;
-    MLA_UNROLL
-    for (int j = 0; j < 2; ++j) {
-      const float left = output_[(column / 2) + (2 * lower) + j];
-      const float right = output_[(column / 2) + (2 * lower) + j + 4];
-      const float received = arch::shuffle_xor(odd ? left : right, 1);
-      quad[j] = odd ? received : left;
-      quad[j + 2] = odd ? right : received;
-    }
-    return quad;
+    const int i = (column / 2) + (2 * lower);
+    return swap_to_quad({output_[i], output_[i + 1]}, {output_[i + 4], output_[i + 5]}, odd);
   }
 
   /// Joins the values of the four lanes that share a row.
