@@ -353,8 +353,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--grid", action="store_true", help="the grid as well as the files")
-    add("--lengths", nargs="+", type=Path, default=[], metavar="FILE")
-    add("--workloads", nargs="+", type=Path, default=[], metavar="CSV", help="the tokens are shared out evenly")
+    add("--lengths", nargs="+", action="extend", type=Path, default=[], metavar="FILE")
+    add("--workloads", nargs="+", action="extend", type=Path, default=[], metavar="CSV", help="tokens shared evenly")
     add("--cache", nargs="+", choices=("bf16", "fp8"), default=["bf16", "fp8"], help="q is bf16 in both")
     add("--page-size", nargs="+", type=positive, default=[1, 64])
     add("--heads", type=positive, default=16)
@@ -362,6 +362,8 @@ def main() -> None:
     add("--libraries", nargs="+", choices=installed, default=installed)
     add("--out", type=Path, help="a folder for results.csv and plot.png (default: a new one in build/compare)")
     options = parser.parse_args()
+    if options.heads > 256:
+        parser.error(f"argument --heads: expected 1 to 256, got {options.heads}")
     options.out = options.out or Path("build/compare", time.strftime("%Y%m%d-%H%M%S"))
     if earlier := [name for name in ("results.csv", "plot.png") if (options.out / name).exists()]:
         parser.error(f"{options.out / earlier[0]} exists already; give another --out")

@@ -97,6 +97,10 @@ TEST_P(Refusals, Tensors) {
   expect_refusal("cache.latent" + null, [](arguments& a) { a.latent.data = nullptr; });
   expect_refusal("cache.latent" + aligned, [](arguments& a) { shift(a.latent.data, 8); });
   expect_refusal("cache.latent" + strides, [](arguments& a) { a.latent.outer_stride += 4; });
+  expect_refusal("q.latent: must have a stride that is not 0",
+                 [](arguments& a) { a.q_latent.outer_stride = a.q_latent.inner_stride = 0; });
+  expect_refusal("cache.latent: must have a stride that is not 0",
+                 [](arguments& a) { a.latent.outer_stride = a.latent.inner_stride = 0; });
   expect_refusal("out" + null, [](arguments& a) { a.out.data = nullptr; });
   expect_refusal("out" + aligned, [](arguments& a) { shift(a.out.data, 8); });
   expect_refusal("out" + strides, [](arguments& a) { a.out.outer_stride += 4; });

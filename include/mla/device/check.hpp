@@ -84,13 +84,21 @@ bool strides_are_multiples(const tensor<T>& view, std::int64_t outer, std::int64
          (inner <= 1 || view.inner_stride % (bytes / size) == 0);
 }
 
+/// One stride of 0 broadcasts. With two, they were left out.
+template <class T>
+status check_strides_set(const tensor<T>& view, std::int64_t rows, const char* name) {
+  return require(rows <= 1 || view.outer_stride != 0 || view.inner_stride != 0, name,
+                 "must have a stride that is not 0");
+}
+
 template <class T>
 status check_rows(const tensor<T>& view, std::int64_t outer, std::int64_t inner, const char* name) {
   if (outer == 0) return {};
   return first_failure({require(view.data != nullptr, name, "must not be null"),
                         require(is_aligned(view.data, 16), name, "must be aligned to 16 bytes"),
                         require(strides_are_multiples(view, outer, inner, 16), name,
-                                "must have strides that are multiples of 16 bytes")});
+                                "must have strides that are multiples of 16 bytes"),
+                        check_strides_set(view, outer * inner, name)});
 }
 
 /// Whether no two rows of `width` elements share memory, for tensors laid out in either order of dimensions.
@@ -117,6 +125,8 @@ status check_cache(const cache_view<typename Config::cache, Access>& cache) {
       check_rows(cache.latent, cache.pages, cache.page_size, "cache.latent"),
       check_rows(cache.rope, Config::rope == 0 ? 0 : cache.pages, cache.page_size, "cache.rope"),
       check_array(has_scales ? cache.block_scales.data : nullptr, has_scales, "cache.block_scales"),
+      check_strides_set(cache.block_scales, has_scales ? std::int64_t{cache.pages} * cache.page_size : 0,
+                        "cache.block_scales"),
       check_array(cache.scale, false, "cache.scale"),
   });
 }
