@@ -152,7 +152,7 @@ def validate(
     """Reads the tables, waiting for the stream, and raises a ValueError that names the first corrupt entry.
 
     `decode` never follows such an entry, but it cannot raise: it gives that request NaN. This also names a
-    request that `num_splits` or `batch_invariant` leaves in parts of more than 2^20 tokens, where accuracy suffers.
+    request that would have parts of more than 2^20 tokens, where accuracy suffers.
     """
     if _ops.is_tracing():  # it has no result, so a compiled graph would drop it
         options = {"num_splits": num_splits, "batch_invariant": batch_invariant, "shard": shard}

@@ -213,7 +213,10 @@ TEST_P(LongParts, AreNamedByValidate) {
     EXPECT_EQ(refused.message(), too_long(1));
     EXPECT_EQ(refused.code, status_code::invalid_argument);
   }
-  EXPECT_EQ(verdict(1 << 26, automatic, false).message(), "success");
+  // Automatic splits have 128 shares on the CPU, and one for each CU on a GPU, if a request fills one tile.
+  const int shares = machine().gpu ? machine().compute_units : 128;
+  EXPECT_EQ(verdict(std::max(shares / 8, 1) * longest_part - 1, automatic, false).message(), "success");
+  EXPECT_EQ(verdict(shares * longest_part, automatic, false).message(), too_long(1));
   EXPECT_EQ(verdict(longest_part + 1, 1, false, -1).code, status_code::invalid_table);
 }
 

@@ -15,6 +15,13 @@ namespace mla::detail::host {
 /// With automatic splits, no piece is more than this fraction of the batch's work.
 inline constexpr int shares = 128;
 
+/// Into how many that divides the batch's tokens, since each tile of a request's rows is work of its own.
+template <class Config>
+constexpr int token_shares(const decode_args<Config>& args) {
+  const int mean_rows = ceil_div(args.tokens, std::max(args.batch, 1)) * args.heads;
+  return std::max(shares / std::max(ceil_div(mean_rows, tile_rows), 1), 1);
+}
+
 /// The rows of the workspace.
 template <class Config>
 constexpr std::int64_t partial_rows(const decode_args<Config>& args) {

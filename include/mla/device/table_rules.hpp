@@ -140,30 +140,54 @@ inline void validate_queries(table_checker& checker, const std::int32_t* qo_indp
 /// The accuracy contract holds for parts of up to this many tokens. Beyond it the fp32 sums drift.
 inline constexpr std::int64_t max_part_tokens = 1 << 20;
 
-/// The longest request that the arguments cut finely enough, on a back end that merges up to `most_parts`.
-/// Automatic splits go by the device and the whole batch, and set no limit of their own.
-template <class Config>
-constexpr std::int64_t longest_accurate_request(const decode_args<Config>& args, int most_parts) {
-  const int parts = own_parts_limit(args);
-  return parts == automatic ? max_length : max_part_tokens * std::min(parts, most_parts);
-}
+/// How finely a back end cuts a call.
+struct cutting {
+  int most_parts;  // of a request with a number of splits
+  int shares;      // that automatic splits deal the whole batch's tokens out to
+};
 
+/// Finds a request whose parts would be too long: the first, or with automatic splits the longest.
+class part_checker {
+ public:
+  /// `own_parts` is own_parts_limit().
+  part_checker(int own_parts, cutting cuts)
+      : by_batch_(own_parts == automatic),
+        limit_(max_part_tokens * (by_batch_ ? cuts.shares : std::min(own_parts, cuts.most_parts))) {}
+
+  void add(int request, std::int64_t length) {
+    total_ += length;
+    if (length > longest_ && (by_batch_ || longest_ <= limit_)) {
+      longest_ = length;
+      request_ = request;
+    }
+  }
+
+  [[nodiscard]] status result() const {
+    if (longest_ <= max_part_tokens || (by_batch_ ? total_ : longest_) <= limit_) return {};
+    return {status_code::invalid_argument, "splits", "must leave at most 2^20 tokens in each part", request_};
+  }
+
+ private:
+  bool by_batch_;
+  std::int64_t limit_;
+  std::int64_t total_ = 0;
+  std::int64_t longest_ = 0;
+  int request_ = 0;
+};
+
+/// For arguments that have passed check_arguments().
 template <class Config>
-status validate_tables(const decode_args<Config>& args, int most_parts, table_checker::copy_function copy,
+status validate_tables(const decode_args<Config>& args, cutting cuts, table_checker::copy_function copy,
                        void* context) {
-  if (const status checked = check_arguments(args); !checked.ok()) return checked;
   table_checker checker(copy, context);
   validate_queries(checker, args.qo_indptr, args.batch, args.tokens);
 
   const context_shard& shard = args.shard;
   const bool sharded = shard.ranks > 1 && args.causal && !paging_of<Config>::per_query_token;
   table_checker::array whole_lengths(checker, "shard.lengths", shard.lengths, args.batch);
-  status too_long;
+  part_checker parts(own_parts_limit(args), cuts);
   const auto validate_length = [&](int request, std::int64_t length) {
-    if (too_long.ok() && length > longest_accurate_request(args, most_parts)) {
-      too_long = {status_code::invalid_argument, "splits", "must leave at most 2^20 tokens in each part",
-                  request};
-    }
+    parts.add(request, length);
     if (!sharded) return;
     // The whole request ends after this rank's last token and before its next.
     const std::int64_t next = (length * shard.ranks) + shard.rank;
@@ -172,7 +196,7 @@ status validate_tables(const decode_args<Config>& args, int most_parts, table_ch
                          "must deal this rank as many tokens as its page table lists");
   };
   validate_pages(checker, args.pages, args.batch, {args.cache.pages, args.cache.page_size}, validate_length);
-  return first_failure({checker.result(), too_long});  // corruption is the graver of the two
+  return first_failure({checker.result(), parts.result()});  // corruption is the graver of the two
 }
 
 }  // namespace mla::detail

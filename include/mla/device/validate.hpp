@@ -9,14 +9,20 @@
 namespace mla {
 
 /// Applies the rules of `check`, except those for the workspace, and then reads the offsets, lengths and page
-/// ids that `decode` would read. Names the first request and entry at fault, or else the first request
+/// ids that `decode` would read. Names the first request and entry at fault, or else a request
 /// that is too long for its `splits`. It waits for the stream, so it cannot be captured in a graph.
 template <class Config>
 status validate(const decode_args<Config>& args, stream queue = nullptr) {
   const auto copy = [](void* host, const void* source, std::size_t bytes, void* context) {
     return detail::arch::copy_to_host(host, source, bytes, static_cast<stream>(context));
   };
-  return detail::validate_tables(args, detail::most_merged_parts, copy, queue);
+  if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
+  return detail::with_device([&](auto device, int compute_units) {
+    return detail::with_plan<decltype(device)::value>(
+        args, detail::rows_of_request(args), compute_units, [&](auto /*rows*/, const decode_plan& plan) {
+          return detail::validate_tables(args, {detail::most_merged_parts, plan.schedule.teams}, copy, queue);
+        });
+  });
 }
 
 }  // namespace mla
