@@ -1,6 +1,5 @@
 // Joins the parts of the requests that were cut.
-//
-// Of n parts, the list that holds part j has the j-th n-th of the output merged over all n. So as much is
+// Of n parts, the list that holds part j has the j-th slice of the output merged over all n. So as much is
 // read for each list as was written, whether there are two parts or hundreds. The order of the additions
 // depends on n alone. Waves work on their own, with no barrier.
 #pragma once
@@ -22,28 +21,56 @@ inline constexpr int most_merged_parts = merge_loads * arch::wave_size;
 /// A list has a workgroup of the reduce kernel for every so many rows of a tile, which is one round of loads.
 inline constexpr int merged_rows = 16;
 
-/// Of the workgroups that go through one list, which divide each piece's slice.
+/// Who merges a piece's slice: the workgroups that go through its list divide it, and in each of those
+/// `waves` waves take turns.
 struct merge_team {
   int member;
   int size;
+  int wave;
+  int waves;
 };
 
-/// A wave's reading of a slot, which may be from before the decode kernel wrote it. Each lane holds one word.
+struct unit_range {
+  int begin;
+  int end;
+};
+
+/// A workgroup's slice of a piece's `units`. Where shares cut a request, the lists with its first and last
+/// part may hold another piece, so they get half as much as the others.
+MLA_DEVICE unit_range own_units(const cut_piece& piece, int units, merge_team team) {
+  const bool streamed = piece.partials.are_streamed();
+  const int portions = streamed ? 2 * (piece.parts - 1) : piece.parts;
+  const int first = streamed ? max((2 * piece.part) - 1, 0) : piece.part;
+  const int own = streamed ? min((2 * piece.part) + 1, portions) - first : 1;
+  const int portion = round_up(ceil_div(units, portions * team.size), 2);
+  const int begin = ((first * team.size) + (team.member * own)) * portion;
+  return {begin, min(begin + (own * portion), units)};
+}
+
+/// A wave's reading of one or two slots, which may be from before the decode kernel wrote them. Each lane
+/// holds one word.
 class slot_guess {
  public:
-  MLA_DEVICE explicit slot_guess(const cut_piece& slot) : slot_(slot), word_(read()) {}
+  MLA_DEVICE explicit slot_guess(const cut_piece& first) : address_(own_word(first)), word_(*address_) {}
 
-  [[nodiscard]] MLA_DEVICE cut_piece piece() const {
+  MLA_DEVICE void add(const cut_piece& second) {
+    if (arch::thread_index() / words % 2 == 0) return;
+    address_ = own_word(second);
+    word_ = *address_;
+  }
+
+  /// What slot 0 or 1 held.
+  [[nodiscard]] MLA_DEVICE cut_piece piece(int slot) const {
     vec<std::int32_t, words> all;
     MLA_UNROLL
-    for (int i = 0; i < words; ++i) all[i] = arch::from_lane(word_, i);
+    for (int i = 0; i < words; ++i) all[i] = arch::from_lane(word_, (slot * words) + i);
     return bit_cast<cut_piece>(all);
   }
 
-  /// Waits for the decode kernel, and starts to read the slot again.
+  /// Waits for the decode kernel, and starts to read the slots again.
   [[nodiscard]] MLA_DEVICE std::int32_t wait_and_read() const {
     arch::wait_for_previous_kernel();
-    return arch::overlaps_launches ? read() : word_;
+    return arch::overlaps_launches ? *address_ : word_;
   }
   [[nodiscard]] MLA_DEVICE bool holds(std::int32_t now) const {
     return !arch::overlaps_launches || !arch::any(now != word_);
@@ -51,17 +78,18 @@ class slot_guess {
 
  private:
   static constexpr int words = sizeof(cut_piece) / sizeof(std::int32_t);
-  [[nodiscard]] MLA_DEVICE std::int32_t read() const {
-    return reinterpret_cast<const std::int32_t*>(&slot_)[arch::thread_index() % words];
+
+  MLA_DEVICE static const std::int32_t* own_word(const cut_piece& slot) {
+    return reinterpret_cast<const std::int32_t*>(&slot) + (arch::thread_index() % words);
   }
 
-  const cut_piece& slot_;
+  const std::int32_t* address_;
   std::int32_t word_;
 };
 
 /// Merges a slice in units that take `merge_loads` loads a thread, `Parts` parts of each quad. With few
 /// parts, a unit is several quads of one row; with many, one quad, whose parts a wave's lanes share.
-template <class Config, int Threads, int Parts>
+template <class Config, int Parts>
 class slice_merge {
   static constexpr int unit_quads = merge_loads / Parts;
   static constexpr unsigned row_quads = workspace<Config>::row_quads;
@@ -79,14 +107,11 @@ class slice_merge {
   /// Returns whether it held.
   template <class Visit>
   MLA_DEVICE bool run(merge_team team, const slot_guess& guess, Visit& visit) const {
-    const int units = piece_.rows * static_cast<int>(row_units);
-    const int slice = round_up(ceil_div(units, piece_.parts * team.size), 2);
-    const int begin = ((piece_.part * team.size) + team.member) * slice;
-    const int end = min(begin + slice, units);
-    int first = begin + (arch::wave_index() * wave_units());
+    const auto [begin, end] = own_units(piece_, piece_.rows * static_cast<int>(row_units), team);
+    int first = begin + (team.wave * wave_units());
     if (first >= end) return guess.holds(guess.wait_and_read());
     MLA_NO_UNROLL
-    for (; first < end; first += Threads >> ways_log2_) {
+    for (; first < end; first += team.waves * wave_units()) {
       const int lane = arch::fresh_lane();
       const int way = (lane << ways_log2_) / arch::wave_size;
       const int own = first + (lane & (wave_units() - 1));
@@ -151,14 +176,21 @@ class slice_merge {
           space_.quads((row * row_quads) + (own % row_units) + (lane % unit_quads * row_units)));
   }
 
+  /// Calls step(mask) for each bit of a lane's number in which those that share a unit differ.
+  template <class Step>
+  MLA_DEVICE void for_each_way(Step step) const {
+    MLA_UNROLL
+    for (int mask = 1; mask < arch::wave_size; mask *= 2) {
+      if (mask >= wave_units()) step(mask);
+    }
+  }
+
   /// A softmax whose logits are the parts' LSE. Leaves the sums in the first part.
   MLA_DEVICE softmax_row join(unit& parts) const {
     softmax_row total;
     MLA_UNROLL
     for (const float lse : parts.lse) total.max = arch::fmax(total.max, lse);
-    MLA_NO_UNROLL
-    for (int mask = wave_units(); mask < arch::wave_size; mask *= 2)
-      total.max = arch::fmax(total.max, arch::shuffle_xor(total.max, mask));
+    for_each_way([&](int mask) { total.max = arch::fmax(total.max, arch::shuffle_xor(total.max, mask)); });
     vec<float, 4>(&sums)[unit_quads] = parts.values[0];
     MLA_UNROLL
     for (int i = 0; i < Parts; ++i) {
@@ -167,12 +199,11 @@ class slice_merge {
       for (int c = 0; c < 4 * unit_quads; ++c)
         sums[c / 4][c % 4] = (weight * parts.values[i][c / 4][c % 4]) + (i == 0 ? 0.0F : sums[c / 4][c % 4]);
     }
-    MLA_NO_UNROLL
-    for (int mask = wave_units(); mask < arch::wave_size; mask *= 2) {
+    for_each_way([&](int mask) {
       total.sum += arch::shuffle_xor(total.sum, mask);
       MLA_UNROLL
       for (int c = 0; c < 4; ++c) sums[0][c] += arch::shuffle_xor(sums[0][c], mask);
-    }
+    });
     return total;
   }
 
@@ -180,6 +211,15 @@ class slice_merge {
   const cut_piece& piece_;
   int ways_log2_ = 0;  // lanes that share a unit. More than half of their loads have a part.
 };
+
+/// See slice_merge::run.
+template <class Config, class Visit>
+MLA_DEVICE bool merge_slice(const workspace<Config>& space, const cut_piece& piece, merge_team team,
+                            const slot_guess& guess, Visit& visit) {
+  if (piece.parts == 2) return slice_merge<Config, 2>(space, piece).run(team, guess, visit);
+  if (piece.parts <= 4) return slice_merge<Config, 4>(space, piece).run(team, guess, visit);
+  return slice_merge<Config, merge_loads>(space, piece).run(team, guess, visit);
+}
 
 /// Whether a slot holds the list's `number`-th piece, inside the workspace and the output. It may hold
 /// anything before the decode kernel has written it.
@@ -197,35 +237,37 @@ MLA_DEVICE bool is_listed(const decode_args<Config>& args, const schedule_plan& 
          inside(rows.second + (std::int64_t{piece.parts - 2} * rows.stride), plan.partial_rows);
 }
 
-/// Merges this workgroup's share of one list. The first slot is read, and all that follows from it worked
-/// out, while the decode kernel still runs; by then it has usually been written.
+/// Merges this workgroup's share of one list, two pieces at a time with half of the waves on each: that is
+/// all that automatic splits leave. Their slots are read, and all that follows from them worked out, while
+/// the decode kernel still runs; by then they have usually been written.
 template <int Threads, class Config, class Visit>
 MLA_DEVICE void merge_list(const decode_args<Config>& args, const schedule_plan& plan, Visit visit) {
+  constexpr int waves = Threads / arch::wave_size;
   const int workgroups = plan.teams * plan.team_size;
-  const merge_team team{quotient(arch::workgroup_index(), workgroups),
-                        quotient(arch::workgroup_count(), workgroups)};
+  const int member = quotient(arch::workgroup_index(), workgroups);
+  const int members = quotient(arch::workgroup_count(), workgroups);
+  const int wave = arch::wave_index();
   if (plan.lists == 0) return arch::wait_for_previous_kernel();
   const workspace<Config> space(args, plan);
-  list_end place{.slot = arch::workgroup_index() - (team.member * workgroups)};
+  list_end place{.slot = arch::workgroup_index() - (member * workgroups)};
   MLA_NO_UNROLL
   for (;;) {
-    const slot_guess guess(space.slot(place.slot));
-    const cut_piece piece = guess.piece();
-    if (!is_listed(args, plan, piece, place.number)) {
+    slot_guess guess(space.slot(place.slot));
+    const cut_piece first = guess.piece(0);
+    if (!is_listed(args, plan, first, place.number)) {
       if (guess.holds(guess.wait_and_read())) return;
       continue;
     }
-    const list_end next{space.slot_after(piece), place.number + 1};
-    bool held = false;
-    if (piece.parts == 2) {
-      held = slice_merge<Config, Threads, 2>(space, piece).run(team, guess, visit);
-    } else if (piece.parts <= 4) {
-      held = slice_merge<Config, Threads, 4>(space, piece).run(team, guess, visit);
-    } else {
-      held = slice_merge<Config, Threads, merge_loads>(space, piece).run(team, guess, visit);
-    }
-    if (held && piece.is_last != 0) return;
-    if (held) place = next;
+    if (first.is_last == 0) guess.add(space.slot(space.slot_after(first)));
+    const bool two = first.is_last == 0 && is_listed(args, plan, guess.piece(1), place.number + 1);
+
+    const int own_waves = two ? waves / 2 : waves;
+    const merge_team team{member, members, wave & (own_waves - 1), own_waves};
+    if (!merge_slice(space, guess.piece(wave < own_waves ? 0 : 1), team, guess, visit)) continue;
+    if (!two) return;
+    const cut_piece second = guess.piece(1);
+    if (second.is_last != 0) return;
+    place = {space.slot_after(second), second.number + 1};
   }
 }
 

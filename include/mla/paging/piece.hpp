@@ -14,6 +14,9 @@ struct partial_places {
   [[nodiscard]] MLA_HOST_DEVICE int first_row(int part) const {
     return part == 0 ? first : second + ((part - 1) * stride);
   }
+
+  /// Whether they were cut where shares end, which is the one layout that does not space them evenly.
+  [[nodiscard]] MLA_HOST_DEVICE bool are_streamed() const { return second - first != stride; }
 };
 
 /// Some query rows of one request, against a range of its cached tokens. A request's rows are numbered
