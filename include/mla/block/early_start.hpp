@@ -102,9 +102,10 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
   const bool scans = wave < scan_threads / arch::wave_size;
   const bool loads = wave >= first_loader / arch::wave_size;
   auto head_start = head_start_of<Loop>(loop);
-  const auto get_ready = [&](const piece& first) {
+  const auto get_ready = [&](const piece& first, bool prefetches) {
     if (arch::uniform(first.rows) <= 0) return;
-    if (wave < prefetch_end / arch::wave_size) prefetch_piece<scan_threads, prefetch_end>(args, first);
+    if (prefetches && wave < prefetch_end / arch::wave_size)
+      prefetch_piece<scan_threads, prefetch_end>(args, first);
     if (loads) head_start.aim(args, first);
   };
   // The next kernel starts when every workgroup has allowed it, so it is enough that one waits first.
@@ -131,7 +132,7 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
       if (plan.aligned_parts != 0) {
         const share hoped = take_first_step(args, plan, aligned_share(plan), first);
         if (wave == (Threads / arch::wave_size) - 1) shared.after_first[0] = hoped;
-        get_ready(hoped.ready);
+        get_ready(hoped.ready, true);
       }
       if (!loads) first.index = -1;
     }
@@ -140,7 +141,8 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
     const share& rest = shared.rest();
     const bool has_rows = arch::uniform(rest.ready.rows) > 0;
     const bool starts = loads && has_rows;
-    if (!scans && arch::uniform(shared.layout) != 0) get_ready(rest.ready);
+    // Rows that were fetched in hope are mostly some workgroup's, and more would only hold up the merge.
+    if (!scans && arch::uniform(shared.layout) != 0) get_ready(rest.ready, plan.aligned_parts == 0);
     const bool is_last = rest.is_finished(args.batch);
     const auto list_first = [&](bool write) {
       return list_piece(args, plan, rest.ready, is_last, {.slot = arch::workgroup_index()}, write);

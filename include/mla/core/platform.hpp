@@ -30,7 +30,13 @@
 #define MLA_KERNEL(threads, workgroups_per_cu)
 #endif
 
-// These three are private.
+// The rest are private. A kernel parameter that is marked as constant is never copied.
+#if MLA_CUDA
+#define MLA_CONSTANT_PARAMETER __grid_constant__
+#else
+#define MLA_CONSTANT_PARAMETER
+#endif
+
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define MLA_DEVICE_PASS 1
 #define MLA_UNROLL _Pragma("unroll")

@@ -5,11 +5,17 @@
 
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/hopper/ring.hpp"
+#include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
 inline constexpr int wave_tokens = 16;
+
+/// A warp's lanes look up its tokens of two tiles at once, one each. Counts from the first of those tiles.
+MLA_DEVICE int looked_up_token(int first_token, int lane) {
+  return (lane / wave_tokens * tile_tokens) + first_token + (lane % wave_tokens);
+}
 
 /// Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
 MLA_DEVICE bool is_read_once(const piece& piece) { return piece.request.rows == piece.rows; }
@@ -78,6 +84,13 @@ class row_gather {
       }
       if (byte < ops::rope_bytes) arch::copy_16(stage + rope_offset(i), rows.rope[i] + byte, present, policy);
     }
+  }
+
+  /// Both halves of the warp store, because a branch here makes ptxas compile the whole loop as divergent.
+  MLA_DEVICE void store_masks(const row_source& own, int first_lane) const {
+    const int token = lane_ % wave_tokens;
+    notes_.mask[first_token_ + token] =
+        token_mask(static_cast<row_state>(arch::from_lane(static_cast<int>(own.state), first_lane + token)));
   }
 
   /// The scales of the warp's rows, two lanes to a row. The sources are as for share().

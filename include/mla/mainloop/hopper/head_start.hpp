@@ -6,7 +6,6 @@
 
 #include "mla/mainloop/hopper/gather.hpp"
 #include "mla/mainloop/hopper/stored_query.hpp"
-#include "mla/mainloop/softmax.hpp"
 
 namespace mla::detail::hopper {
 
@@ -20,7 +19,7 @@ class head_start {
   MLA_DEVICE explicit head_start(Storage& shared) : shared_(shared) {}
 
   MLA_DEVICE void aim(const decode_args<Config>& args, const piece& piece) {
-    const int token = piece.begin + first_token_ + (lane() % wave_tokens);
+    const int token = piece.begin + looked_up_token(first_token_, lane());
     has_tile_ = arch::uniform(piece.end - piece.begin) > 0;
     address_ = token < piece.end ? entry_address(args, piece.request, token) : nullptr;
     entry_ = read_entry();
@@ -28,8 +27,9 @@ class head_start {
     row_location row = locate_row(args, entry_, token);
     if (address_ == nullptr) row.state = row_state::masked;
     source_ = row_source::of(args, row);
-
     read_once_ = is_read_once(piece);
+    // Were the loader to read them itself, they would arrive after the whole first tile.
+    shared_.first_entries[arch::thread_index() % arch::warpgroup_size] = entry_;
   }
 
   /// Returns whether the table still holds what aim() read.
@@ -41,7 +41,7 @@ class head_start {
       const arch::l2_policy policy(read_once_);
       first_stage().start(first_stage().share(source_, 0), policy, [](int /*rows*/) {});
       if constexpr (operands<Config>::scale_count > 0) first_stage().start_scales(source_, 0, policy);
-      shared_.notes[0].mask[first_token_ + (lane() % wave_tokens)] = token_mask(source_.state);
+      first_stage().store_masks(source_, 0);
     }
     arch::commit_copies();
     return entry == entry_;

@@ -12,12 +12,11 @@
 #include "mla/mainloop/hopper/ring.hpp"
 #include "mla/mainloop/hopper/stored_query.hpp"
 #include "mla/mainloop/prefetch.hpp"
-#include "mla/mainloop/softmax.hpp"
 #include "mla/paging/piece.hpp"
 
 namespace mla::detail::hopper {
 
-/// Each warp loads 16 tokens of a tile. Its lanes look up those of two tiles at once, one token each.
+/// Each warp loads 16 tokens of a tile.
 template <class Config, class Storage>
 class loader {
   static constexpr int query_rows = stored_query_rows<decltype(Storage::math)>;
@@ -36,8 +35,7 @@ class loader {
   template <class Pieces, class Body>
   MLA_DEVICE void run(Pieces& pieces, Body& body) {
     piece_reader reader(shared_.pieces, pieces.first());
-    if (reader.current() != nullptr)
-      entry_ = entry_at(pieces.args, *reader.current(), reader.current()->begin);
+    if (reader.current() != nullptr) entry_ = shared_.first_entries[(wave_ * arch::wave_size) + lane_];
     // The first round only posts, which puts the posts one ahead of the reader.
     MLA_NO_UNROLL
     for (;;) {
@@ -85,9 +83,7 @@ class loader {
 
  private:
   [[nodiscard]] MLA_DEVICE int first_token() const { return wave_ * wave_tokens; }
-  [[nodiscard]] MLA_DEVICE int own_token() const {
-    return (lane_ / wave_tokens * tile_tokens) + first_token() + (lane_ % wave_tokens);
-  }
+  [[nodiscard]] MLA_DEVICE int own_token() const { return looked_up_token(first_token(), lane_); }
 
   /// Asks for the first entries and the q of the piece that is about to start.
   MLA_DEVICE void look_ahead(const decode_args<Config>& args, const piece& next) {
@@ -124,9 +120,7 @@ class loader {
     if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens, policy);
     arch::commit_copies();
     notes.filled.arrive_after_copies();
-    // Both halves of the warp store, because a branch here makes ptxas compile the whole loop as divergent.
-    notes.mask[first_token() + (lane_ % wave_tokens)] = token_mask(static_cast<row_state>(
-        arch::from_lane(static_cast<int>(own.state), (half * wave_tokens) + (lane_ % wave_tokens))));
+    gather.store_masks(own, half * wave_tokens);
     notes.filled.arrive();
     ring_.advance();
   }

@@ -232,7 +232,7 @@ struct narrow_jobs {
   static constexpr int launch_threads = leaves_room ? 768 : waves * arch::wave_size;
   static constexpr int loader_registers = split ? 0 : 72;
   /// A piece and a cut each cost about a microsecond, more with more rows, whatever a token's size.
-  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 96, .cut = 4 * rows, .least_share = 64};
+  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 128, .cut = 4 * rows, .least_share = 64};
 
   template <class Storage, class Pieces, class Body>
   MLA_DEVICE static void run(Storage& shared, [[maybe_unused]] int wave, const Pieces& pieces, Body& body) {

@@ -105,6 +105,7 @@ struct shared_storage {
   Math math;
   tile_notes<Config> notes[Stages];
   piece_slot pieces[piece_slots];
+  std::int32_t first_entries[arch::warpgroup_size];  // each loader thread's, from its head start
 };
 
 template <int Slots>
