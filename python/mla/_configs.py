@@ -13,7 +13,7 @@ def tile_rows(query_rows: int) -> int:
 
 
 def chosen_rows(target: str, query_rows: int, cache: str, tokens: int, compute_units: int) -> int:
-    """The tile for a batch whose table has room for `tokens`. Hopper gives a small batch a smaller one.
+    """The tile for a batch whose table has room for `tokens`. A small batch gets a smaller one.
 
     A library holds one tile, so this repeats mla::detail::wanted_rows. A test keeps the two in step.
     """
@@ -27,6 +27,8 @@ def chosen_rows(target: str, query_rows: int, cache: str, tokens: int, compute_u
             return 16
         if fp8 and tokens_per_cu(32) <= 1200:
             return tile_rows(min(query_rows, 32))
+    elif tokens_per_cu(16) <= 128:
+        return 16
     return tile_rows(query_rows)
 
 

@@ -171,7 +171,7 @@ def test_an_engines_command_covers_each_tile_that_its_query_tokens_need():
 
 @pytest.mark.parametrize(
     ("target", "cache", "rows"),
-    [("sm_90a", "bf16", [16, 64]), ("sm_90a", "ds_v32", [16, 32, 64]), ("gfx942", "bf16", [64])],
+    [("sm_90a", "bf16", [16, 64]), ("sm_90a", "ds_v32", [16, 32, 64]), ("gfx942", "bf16", [16, 64])],
 )
 def test_it_covers_the_tiles_of_small_batches_too(target, cache, rows):
     options = build._parse(["decode", "--target", target, "--cache", cache, "--heads", "128", "--page-size", "64"])

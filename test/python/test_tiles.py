@@ -41,10 +41,11 @@ int main() {
 """
 
 # Whether it is Hopper; CUs; batch; query tokens a request; heads; batch invariance; entries a request.
-# With one CU and 64 rows, the second list steps over each threshold one token at a time.
+# With one CU and 64 rows, the last two lists step over each threshold one token at a time.
 CASES = [
     *itertools.product((0, 1), (132,), (1, 5), (1, 3), (8, 20, 128), (0, 1), (1, 200, 900, 4000, 30000)),
     *itertools.product((1,), (1,), (1,), (1,), (64,), (0,), (6, 7, 8, 9, 37, 38, 96, 97, 128, 129, 600, 601)),
+    *itertools.product((0,), (1,), (1,), (1,), (64,), (0,), (2, 3, 32, 33)),
 ]
 
 

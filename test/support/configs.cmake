@@ -20,7 +20,7 @@ set(configs
   "fn_fast      bf16         fp8_e4m3fn   bf16   page_list   512    0    dynamic dynamic   dynamic   fast      true      64        0      0     0"
   "fn_q_bf16    fp8_e4m3fn   bf16         fp16   block_table 256    64   5       3         dynamic   accurate  false     16        32     0     4")
 
-# Hopper gives small problems a small tile, so the commonest configs run there again with each large one. The last three
+# On an H100 most test problems get a small tile, so the commonest configs run there again with each large one. The last three
 # take paths that only Hopper has. These are built for CUDA alone, unless they are asked for by name.
 set(hopper_configs
   "bf16_32      bf16         bf16         bf16   block_table 512    64   dynamic dynamic   dynamic   accurate  false     32        0      0     0"

@@ -28,18 +28,13 @@ status with_device(Call call) {
 #endif
 }
 
-/// Returns call(constant<rows>) for the least choice that holds `rows`, or else the largest. Choices below
-/// `Least` are not compiled.
-template <int Least, int First, int... Rest, class Call>
+/// Returns call(constant<rows>) for the least choice that holds `rows`, or else the largest.
+template <int First, int... Rest, class Call>
 status with_fitting_rows(int rows, std::integer_sequence<int, First, Rest...> /*choices*/, Call call) {
-  if constexpr (sizeof...(Rest) == 0) {
-    return call(constant<First>{});
-  } else {
-    if constexpr (Least <= First) {
-      if (rows <= First) return call(constant<First>{});
-    }
-    return with_fitting_rows<Least>(rows, std::integer_sequence<int, Rest...>{}, call);
+  if constexpr (sizeof...(Rest) > 0) {
+    if (rows > First) return with_fitting_rows(rows, std::integer_sequence<int, Rest...>{}, call);
   }
+  return call(constant<First>{});
 }
 
 /// Returns call(constant<Rows>) for the kernel's `Rows` parameter, given the rows that a tile should hold.
@@ -48,8 +43,7 @@ status with_tile_rows(int rows, Call call) {
   if constexpr (requested_tile<Config, Target>.rows != automatic) {
     return call(constant<automatic>{});
   } else {
-    constexpr int least = Target == target::sm_90a ? 0 : Config::heads;
-    return with_fitting_rows<least>(rows, typename tile_rows<Config, Target>::choices{}, call);
+    return with_fitting_rows(rows, typename tile_rows<Config, Target>::choices{}, call);
   }
 }
 
@@ -62,11 +56,11 @@ int rows_of_request(const decode_args<Config>& args) {
 /// Fewer, where the size of the table proves the batch small.
 template <target Target, class Config>
 int rows_for_table(const decode_args<Config>& args, int compute_units) {
-  if (Target != target::sm_90a || args.batch_invariant) return rows_of_request(args);
+  if (args.batch_invariant) return rows_of_request(args);
   const auto entries = min<std::int64_t>(paging_of<Config>::capacity(args.pages, args.batch), max_int);
   const int entry_tokens = paging_of<Config>::per_query_token ? 1 : page_size_of(args);
-  return wanted_rows(rows_of_request(args), min<std::int64_t>(entries * entry_tokens, max_int), compute_units,
-                     fp8_float<typename row_layout<Config>::latent_type>);
+  return wanted_rows(Target, rows_of_request(args), min<std::int64_t>(entries * entry_tokens, max_int),
+                     compute_units, fp8_float<typename row_layout<Config>::latent_type>);
 }
 
 template <target Target, int Rows, class Config>
