@@ -30,13 +30,7 @@
 #define MLA_KERNEL(threads, workgroups_per_cu)
 #endif
 
-// The rest are private. A kernel parameter that is marked as constant is never copied.
-#if MLA_CUDA
-#define MLA_CONSTANT_PARAMETER __grid_constant__
-#else
-#define MLA_CONSTANT_PARAMETER
-#endif
-
+// These three are private.
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define MLA_DEVICE_PASS 1
 #define MLA_UNROLL _Pragma("unroll")
@@ -51,5 +45,11 @@ namespace mla::detail {
 
 /// The GPUs that have a main loop.
 enum class target { none, gfx942, gfx950, sm_90a };
+
+/// The most shared memory (LDS) that a workgroup can have.
+constexpr int shared_memory_of(target chip) {
+  if (chip == target::sm_90a) return 227 * 1024;
+  return (chip == target::gfx950 ? 160 : 64) * 1024;
+}
 
 }  // namespace mla::detail

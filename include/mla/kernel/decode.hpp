@@ -8,8 +8,7 @@ namespace mla::detail {
 template <class Config, int Rows>
 MLA_KERNEL((decode_block<Config, Rows, true>::max_threads),
            (decode_block<Config, Rows, true>::workgroups_per_cu)) void
-decode_kernel(const MLA_CONSTANT_PARAMETER decode_args<Config> args,
-              const MLA_CONSTANT_PARAMETER decode_plan plan) {
+decode_kernel(const decode_args<Config> args, const decode_plan plan) {
   decode_block<Config, Rows, true> workgroup(args, plan);
   workgroup.schedule();
   workgroup.store_padding();

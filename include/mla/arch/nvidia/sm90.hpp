@@ -12,7 +12,6 @@
 namespace mla::detail::arch {
 
 inline constexpr int warpgroup_size = 128;
-inline constexpr int max_shared_bytes = 227 * 1024;
 
 using shared_address = std::uint32_t;
 

@@ -16,7 +16,7 @@ inline constexpr int group_rows = 16;
 inline constexpr int span_tokens = 32;
 
 /// What the main loop may use. The scheduler needs the rest.
-constexpr int lds_budget(target chip) { return ((chip == target::gfx942 ? 64 : 160) * 1024) - 512; }
+constexpr int lds_budget(target chip) { return shared_memory_of(chip) - 512; }
 
 /// One step's cache rows in LDS, as [block][slab][token][64 bytes]. A block's slab is what one instruction of
 /// one wave copies.

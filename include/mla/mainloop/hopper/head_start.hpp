@@ -28,8 +28,9 @@ class head_start {
     if (address_ == nullptr) row.state = row_state::masked;
     source_ = row_source::of(args, row);
     read_once_ = is_read_once(piece);
-    // Were the loader to read them itself, they would arrive after the whole first tile.
-    shared_.first_entries[arch::thread_index() % arch::warpgroup_size] = entry_;
+    // Were the loader to read these itself, they would arrive after the whole first tile.
+    const int own = lane() % wave_tokens;
+    shared_.second_entry(first_token_ + own) = bit_cast<float>(arch::from_lane(entry_, wave_tokens + own));
   }
 
   /// Returns whether the table still holds what aim() read.

@@ -35,7 +35,10 @@ class loader {
   template <class Pieces, class Body>
   MLA_DEVICE void run(Pieces& pieces, Body& body) {
     piece_reader reader(shared_.pieces, pieces.first());
-    if (reader.current() != nullptr) entry_ = shared_.first_entries[(wave_ * arch::wave_size) + lane_];
+    if (reader.current() != nullptr) {
+      entry_ = bit_cast<std::int32_t>(shared_.second_entry(first_token() + (lane_ % wave_tokens)));
+      arch::sync_wave();
+    }
     // The first round only posts, which puts the posts one ahead of the reader.
     MLA_NO_UNROLL
     for (;;) {

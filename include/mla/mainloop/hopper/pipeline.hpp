@@ -20,7 +20,8 @@ namespace mla::detail::hopper {
 
 template <class Config, class Math>
 inline constexpr int fitting_stages =
-    (arch::max_shared_bytes - Math::reserved_bytes - static_cast<int>(sizeof(typename Math::storage))) /
+    (shared_memory_of(target::sm_90a) - Math::reserved_bytes -
+     static_cast<int>(sizeof(typename Math::storage))) /
     static_cast<int>(sizeof(cache_tile<Config>) + sizeof(tile_notes<Config>));
 
 /// Goes through the pieces that another wave posts, with a State(shared, more...).

@@ -105,7 +105,10 @@ struct shared_storage {
   Math math;
   tile_notes<Config> notes[Stages];
   piece_slot pieces[piece_slots];
-  std::int32_t first_entries[arch::warpgroup_size];  // each loader thread's, from its head start
+
+  /// Where the head start leaves a token's entry for the second tile. That tile's mask is free until then,
+  /// and nothing else is.
+  [[nodiscard]] MLA_DEVICE float& second_entry(int token) { return notes[1].mask[token]; }
 };
 
 template <int Slots>
