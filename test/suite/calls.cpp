@@ -169,6 +169,28 @@ TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
     EXPECT_TRUE(decodes_right_after_writer(call, {table})) << "table " << table;
 }
 
+TEST_P(OneSplit, SeesASingleEntryThatTheKernelBeforeItWrote) {
+  // A kernel that starts early has read the entries of its first two tiles. Only real launches overlap.
+  problem call = make({.lengths = {200}, .page_size = 1, .splits = 1});
+  const buffer right = uploaded(ints(call.entries.begin(), call.entries.end()));
+  const auto table = std::ranges::find_if(
+      call.tables(), [&](const buffer& each) { return each.to_device(call.entries.data()) != nullptr; });
+  for (const int token : sized(ints{64}, ints{64}, ints{0, 63, 64, 127, 128, 199})) {
+    std::int32_t& entry = call.entries[call.entry_index(0, token)];
+    const std::int32_t kept = std::exchange(entry, detail::max_int);
+    call.upload();
+    entry = kept;
+    const backend::graph both(call.stream(), [&] {
+      backend::copy_slowly({{table->to_device(call.entries.data()), right.device(), right.size()}},
+                           call.stream());
+      EXPECT_TRUE(call.enqueue());
+    });
+    both.replay();
+    ASSERT_TRUE(call.download());
+    EXPECT_TRUE(call.is_right()) << "token " << token;
+  }
+}
+
 TEST_P(Calls, TheKernelAfterItSeesItsResult) {
   problem call = make({.lengths = cut_lengths()});
   ASSERT_TRUE(call.decodes_right());

@@ -1,6 +1,7 @@
 // Joins the parts of the requests that were cut.
-// Of n parts, the list that holds part j has the j-th slice of the output merged over all n. So as much is
-// read for each list as was written, whether there are two parts or hundreds. The order of the additions
+//
+// Of n parts, the list that holds part j has the j-th slice of the output merged over all n. So about as
+// much is read for a list as was written, whether there are two parts or hundreds. The order of the additions
 // depends on n alone. Waves work on their own, with no barrier.
 #pragma once
 

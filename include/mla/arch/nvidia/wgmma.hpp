@@ -4,6 +4,7 @@
 //
 //   D   value i is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2t + i % 2
 //   A   word i is row g + 8 (i % 2), columns 8 (i / 2) + 2t and the next
+//
 // Operands in shared memory are `swizzled` blocks. On e4m3fn the depth is 32, with four codes to a word of A;
 // neither operand can be transposed, and the sums keep only 14 bits.
 #pragma once
