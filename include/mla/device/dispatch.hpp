@@ -66,12 +66,12 @@ int rows_for_table(const decode_args<Config>& args, int compute_units) {
 template <target Target, int Rows, class Config>
 decode_plan plan_decode(const decode_args<Config>& args, int compute_units) {
   using loop = select_mainloop<Config, Target, Rows>;
-  static_assert(sizeof(decode_storage<loop>) <= shared_memory_of(Target),
-                "A tile must leave room in shared memory for the scheduler.");
   schedule_plan schedule = plan_schedule(args, loop::shape.rows, loop::costs,
                                          compute_units * loop::workgroups_per_cu, most_merged_parts);
   const std::size_t workspace_bytes = workspace<Config>::lay_out(schedule);
   const int workgroups = schedule.teams * schedule.team_size;
+  static_assert(sizeof(decode_storage<loop>) <= shared_memory_of(Target),
+                "A tile must leave room in shared memory for the scheduler.");
   return {
       .workgroups = workgroups,
       .threads = loop::threads,
