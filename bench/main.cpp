@@ -273,8 +273,9 @@ int run(int argc, char** argv) {
   }
   benchmark::AddCustomContext("device", device_name());
   measure = make_measurer(pool_rows, replays);
-  benchmark::RunSpecifiedBenchmarks();
+  const bool ran = benchmark::RunSpecifiedBenchmarks() > 0;
   benchmark::Shutdown();
+  if (!ran) throw std::runtime_error("nothing to run: --benchmark_filter matches no workload");
   print_table(table_format ? stdout : stderr, rows, page_sizes);
   return right ? 0 : 1;
 }

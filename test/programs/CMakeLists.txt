@@ -16,4 +16,6 @@ endif()
 if("cpu" IN_LIST MLA_BACKENDS AND MLA_BUILD_BENCHMARKS)
   add_test(NAME programs.bench_flags COMMAND bench_cpu ${flags} --shape 9+2x5+7/2 --group uneven --splits 2
                                              --batch-invariant --replays 1 --benchmark_filter=custom)
+  add_test(NAME programs.bench_no_match COMMAND bench_cpu --shape 1x8 --benchmark_filter=none)
+  set_tests_properties(programs.bench_no_match PROPERTIES PASS_REGULAR_EXPRESSION "matches no workload")
 endif()
