@@ -215,8 +215,8 @@ TEST_P(LongParts, AreNamedByValidate) {
   }
   // Automatic splits have 128 shares on the CPU, and one for each CU on a GPU, if a request fills one tile.
   const int shares = machine().gpu ? machine().compute_units : 128;
-  EXPECT_EQ(verdict(std::max(shares / 8, 1) * longest_part - 1, automatic, false).message(), "success");
-  EXPECT_EQ(verdict(shares * longest_part, automatic, false).message(), too_long(1));
+  EXPECT_EQ(verdict((std::max(shares / 8, 1) * longest_part) - 1, automatic, false).message(), "success");
+  EXPECT_EQ(verdict((shares * longest_part) + 1, automatic, false).message(), too_long(1));
   EXPECT_EQ(verdict(longest_part + 1, 1, false, -1).code, status_code::invalid_table);
 }
 

@@ -60,7 +60,7 @@ status launch(void (*kernel)(Parameters...), launch_shape shape, stream queue, P
   if (compiled.maxThreadsPerBlock < shape.threads) return not_compiled_for_device;
 
   // Unlike a <<<>>> launch, this returns its own error and never one that the caller left behind.
-  void* addresses[] = {&arguments...};
+  void* addresses[] = {static_cast<void*>(&arguments)...};
   return to_status(hipLaunchKernel(kernel_handle(kernel), dim3(static_cast<unsigned>(shape.workgroups)),
                                    dim3(static_cast<unsigned>(shape.threads)), addresses,
                                    static_cast<std::size_t>(shape.shared_bytes), queue),

@@ -89,7 +89,7 @@ template <class T>
 void append_parameter(std::vector<std::byte>& parameters, const T& value) {
   const std::size_t offset = (parameters.size() + alignof(T) - 1) / alignof(T) * alignof(T);
   parameters.resize(offset + sizeof(T));
-  std::memcpy(parameters.data() + offset, &value, sizeof(T));
+  std::memcpy(parameters.data() + offset, static_cast<const void*>(&value), sizeof(T));
 }
 
 void register_kernel(const void* handle, kernel_binder bind);
