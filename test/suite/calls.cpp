@@ -175,13 +175,17 @@ TEST_P(OneSplit, SeesASingleEntryThatTheKernelBeforeItWrote) {
   const buffer right = uploaded(ints(call.entries.begin(), call.entries.end()));
   const auto table = std::ranges::find_if(
       call.tables(), [&](const buffer& each) { return each.to_device(call.entries.data()) != nullptr; });
+  // The writer copies this first, or it would be done before the decode has read anything.
+  const buffer delay(sized(2, 2, 1 << 20), 0);
+  const std::size_t half = delay.size() / 2;
   for (const int token : sized(ints{64}, ints{64}, ints{0, 63, 64, 127, 128, 199})) {
     std::int32_t& entry = call.entries[call.entry_index(0, token)];
     const std::int32_t kept = std::exchange(entry, detail::max_int);
     call.upload();
     entry = kept;
     const backend::graph both(call.stream(), [&] {
-      backend::copy_slowly({{table->to_device(call.entries.data()), right.device(), right.size()}},
+      backend::copy_slowly({{delay.device(), delay.device() + half, half},
+                            {table->to_device(call.entries.data()), right.device(), right.size()}},
                            call.stream());
       EXPECT_TRUE(call.enqueue());
     });
