@@ -161,7 +161,7 @@ def make_pool(rows: int, cache: str) -> Tensor:
 
 
 def make_calls(workload: Workload, pool: Tensor, page_size: int, heads: int) -> list[Call]:
-    """No two calls share a page."""
+    """Each call has a stretch of the pool to itself, so that its time does not depend on the size of the pool."""
     rows = pool[: len(pool) // page_size * page_size].view(-1, page_size, 576)
     scale = None if pool.dtype == torch.bfloat16 else torch.full((1,), FP8_SCALE, device=DEVICE)
     lengths = torch.tensor(workload.lengths, dtype=torch.int32, device=DEVICE)
@@ -170,10 +170,10 @@ def make_calls(workload: Workload, pool: Tensor, page_size: int, heads: int) -> 
     last, qo_indptr = (lengths - 1) % page_size + 1, torch.arange(len(indptr), dtype=torch.int32, device=DEVICE)
     used, calls = int(indptr[-1]), call_count(workload, page_size)
     entries = (indptr[:-1, None] + torch.arange(int(counts.max()), device=DEVICE)).clamp(max=used - 1)
-    pages = torch.randperm(len(rows), dtype=torch.int32, device=DEVICE)[: calls * used].view(calls, used)
+    pages = [torch.randperm(used, dtype=torch.int32, device=DEVICE) + call * used for call in range(calls)]
     queries = torch.randn(calls, len(lengths), heads, 576, device=DEVICE).bfloat16()
     return [
-        Call(q, rows, scale, qo_indptr, mla.PageList(indptr, own.clone(), last), mla.BlockTable(own[entries], lengths))
+        Call(q, rows, scale, qo_indptr, mla.PageList(indptr, own, last), mla.BlockTable(own[entries], lengths))
         for q, own in zip(queries, pages, strict=True)
     ]
 
