@@ -1,6 +1,7 @@
 // What a call does besides computing: launches, graphs, streams, the workspace and repeatability.
 #include <algorithm>
 #include <deque>
+#include <functional>
 #include <utility>
 
 #include "suite/suite.hpp"
@@ -129,6 +130,17 @@ TEST_P(Calls, BackToBackCallsShareOneWorkspace) {
   }
 }
 
+/// Runs a kernel that makes the transfers, and the decode right behind it.
+testing::AssertionResult decodes_right_after(problem& call, const std::vector<backend::transfer>& transfers) {
+  const backend::graph both(call.stream(), [&] {
+    backend::copy_slowly(transfers, call.stream());
+    EXPECT_TRUE(call.enqueue());
+  });
+  both.replay();
+  const testing::AssertionResult downloaded = call.download();
+  return downloaded ? call.is_right() : downloaded;
+}
+
 /// Zeros the values and these tables on the device, and enqueues a kernel that restores them, then the
 /// decode.
 testing::AssertionResult decodes_right_after_writer(problem& call, const ints& tables) {
@@ -144,14 +156,7 @@ testing::AssertionResult decodes_right_after_writer(problem& call, const ints& t
   // The cache is by far the largest, and comes first, so that all else is written late.
   std::for_each(call.values().rbegin(), call.values().rend(), stage);
   for (const int table : tables) stage(call.tables()[table]);
-
-  const backend::graph both(call.stream(), [&] {
-    backend::copy_slowly(transfers, call.stream());
-    EXPECT_TRUE(call.enqueue());
-  });
-  both.replay();
-  const testing::AssertionResult downloaded = call.download();
-  return downloaded ? call.is_right() : downloaded;
+  return decodes_right_after(call, transfers);
 }
 
 TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
@@ -169,29 +174,49 @@ TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
     EXPECT_TRUE(decodes_right_after_writer(call, {table})) << "table " << table;
 }
 
+/// Puts the tables on the device as `spoil` leaves them, and enqueues a kernel that mends them, then the
+/// decode.
+testing::AssertionResult decodes_right_after_mending(problem& call, const std::function<void()>& spoil) {
+  // The writer copies this first, or it would be done before the decode has read anything.
+  const buffer delay(sized(2, 2, 1 << 20), 0);
+  std::vector<backend::transfer> transfers{
+      {delay.device(), delay.device() + (delay.size() / 2), delay.size() / 2}};
+  std::deque<buffer> right;
+  for (buffer& table : call.tables()) {
+    buffer& copy = right.emplace_back(table.size(), 0);
+    std::ranges::copy(table.host(), copy.host().begin());
+    copy.upload();
+    transfers.push_back({table.device(), copy.device(), table.size()});
+  }
+  spoil();
+  call.upload();
+  for (std::size_t i = 0; i < right.size(); ++i)
+    std::ranges::copy(right[i].host(), call.tables()[i].host().begin());
+  return decodes_right_after(call, transfers);
+}
+
 TEST_P(OneSplit, SeesASingleEntryThatTheKernelBeforeItWrote) {
   // A kernel that starts early has read the entries of its first two tiles. Only real launches overlap.
   problem call = make({.lengths = {200}, .page_size = 1, .splits = 1});
-  const buffer right = uploaded(ints(call.entries.begin(), call.entries.end()));
-  const auto table = std::ranges::find_if(
-      call.tables(), [&](const buffer& each) { return each.to_device(call.entries.data()) != nullptr; });
-  // The writer copies this first, or it would be done before the decode has read anything.
-  const buffer delay(sized(2, 2, 1 << 20), 0);
-  const std::size_t half = delay.size() / 2;
   for (const int token : sized(ints{64}, ints{64}, ints{0, 63, 64, 127, 128, 199})) {
-    std::int32_t& entry = call.entries[call.entry_index(0, token)];
-    const std::int32_t kept = std::exchange(entry, detail::max_int);
-    call.upload();
-    entry = kept;
-    const backend::graph both(call.stream(), [&] {
-      backend::copy_slowly({{delay.device(), delay.device() + half, half},
-                            {table->to_device(call.entries.data()), right.device(), right.size()}},
-                           call.stream());
-      EXPECT_TRUE(call.enqueue());
-    });
-    both.replay();
-    ASSERT_TRUE(call.download());
-    EXPECT_TRUE(call.is_right()) << "token " << token;
+    const auto spoil = [&] { call.entries[call.entry_index(0, token)] = detail::max_int; };
+    EXPECT_TRUE(decodes_right_after_mending(call, spoil)) << "token " << token;
+  }
+}
+
+TEST_P(AutomaticSplits, SeeASingleLengthThatTheKernelBeforeWrote) {
+  // In these batches each thread of a kernel that starts early has read one, two and three neighbouring
+  // lengths.
+  for (const int batch : sized(ints{3}, ints{3}, ints{200, 300, 600})) {
+    ints lengths = random_lengths(batch, 1, 40);
+    std::fill_n(lengths.begin(), 3, sized(70, 300, 1500));
+    problem call = make({.lengths = lengths});
+    for (const int request : sized(ints{1}, ints{1}, range(0, 3))) {
+      ints stale = lengths;
+      stale[request] /= 2;
+      EXPECT_TRUE(decodes_right_after_mending(call, [&] { call.set_lengths(stale); }))
+          << "request " << request << " of " << batch;
+    }
   }
 }
 

@@ -67,25 +67,62 @@ struct early_storage {
   [[nodiscard]] MLA_DEVICE share& rest() { return after_first[layout]; }
 };
 
-/// What one thread read about a request, to be read again after the wait.
-struct remembered_request {
-  int index = -1;  // of none
-  request_words words;
+/// What one thread read about some neighbouring requests, to be read again after the wait. It keeps the first
+/// `Most`.
+template <int Most>
+class remembered_requests {
+ public:
+  remembered_requests() = default;
 
   template <class Config>
-  [[nodiscard]] MLA_DEVICE request_words read_again(const decode_args<Config>& args) const {
-    return index >= 0 ? read_request(args, index) : words;
+  MLA_DEVICE remembered_requests(const decode_args<Config>& args, int first, int count)
+      : first_(first), count_(count) {
+    MLA_UNROLL
+    for (int i = 0; i < Most; ++i) {
+      if (i >= count) break;
+      words_[i] = read_request(args, first + i);
+    }
   }
+
+  /// Any that it has not kept are read now.
+  template <class Config>
+  [[nodiscard]] MLA_DEVICE request_words words(const decode_args<Config>& args, int index) const {
+    request_words result = words_[0];
+    if (index == first_) [[likely]]
+      return result;
+    MLA_UNROLL
+    for (int i = 1; i < Most; ++i) {
+      if (index == first_ + i) result = words_[i];
+    }
+    return index < first_ + Most ? result : read_request(args, index);
+  }
+
+  template <class Config>
+  [[nodiscard]] MLA_DEVICE remembered_requests read_again(const decode_args<Config>& args) const {
+    return {args, first_, count_};
+  }
+
+  [[nodiscard]] MLA_DEVICE bool differ(const remembered_requests& other) const {
+    bool found = false;
+    MLA_UNROLL
+    for (int i = 0; i < Most; ++i) found |= words_[i].differ(other.words_[i]);
+    return found;
+  }
+
+ private:
+  int first_ = 0;
+  int count_ = 0;
+  request_words words_[Most]{};
 };
 
 /// Returns the share after its first step.
 template <class Config>
 MLA_DEVICE share take_first_step(const decode_args<Config>& args, const schedule_plan& plan,
-                                 const share& whole, remembered_request& first) {
+                                 const share& whole, remembered_requests<1>& first) {
   piece_cursor cursor(args, plan, whole);
   if (!cursor.finished()) {
-    first = {whole.request, read_request(args, whole.request)};
-    cursor.step(first.words);
+    first = {args, whole.request, 1};
+    cursor.step(first.words(args, whole.request));
   }
   return cursor.rest();
 }
@@ -95,6 +132,7 @@ template <class Loop, class Config, int Threads>
 MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::storage& loop,
                             const decode_args<Config>& args, const schedule_plan& plan) {
   constexpr int scan_threads = early_storage<Threads>::scan_threads;
+  constexpr int most_remembered = 2;  // by a thread. More would spill.
   constexpr int first_loader = Threads - (4 * arch::wave_size);
   constexpr int prefetch_end = first_loader > scan_threads ? first_loader : Threads;
   const int thread = arch::thread_index();
@@ -110,8 +148,8 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
   };
   // The next kernel starts when every workgroup has allowed it, so it is enough that one waits first.
   if (arch::workgroup_index() != 0) arch::allow_next_kernel();
-  // A thread remembers only one request of its run, so a larger batch is always worked out again.
-  if (thread == 0) shared.guess_is_wrong = args.batch > scan_threads ? 1 : 0;
+  // A batch that is too large to remember is always worked out again.
+  if (thread == 0) shared.guess_is_wrong = args.batch > most_remembered * scan_threads ? 1 : 0;
   if (thread == arch::wave_size) shared.schedule.prepare();
   arch::sync_workgroup();
   // The last of the scanning waves has requests only in a large batch.
@@ -119,11 +157,13 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
 
   MLA_NO_UNROLL
   for (bool guessing = true;; guessing = false) {
-    remembered_request measured;
-    remembered_request first;
+    remembered_requests<most_remembered> measured;
+    remembered_requests<1> first;
     if (scans) {
-      const share found = find_share(shared.schedule, args, plan, measured.words);
-      if (thread < args.batch) measured.index = thread;
+      const request_run<scan_threads> run(args.batch);
+      measured = {args, run.first, run.last - run.first};
+      const share found =
+          find_share(shared.schedule, args, plan, [&](int index) { return measured.words(args, index); });
       if (wave == 0) shared.layout = found.layout == share_layout::aligned ? 0 : 1;
       if (wave == 0 && found.layout != share_layout::aligned)
         shared.after_first[1] = take_first_step(args, plan, found, first);
@@ -134,7 +174,7 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
         if (wave == (Threads / arch::wave_size) - 1) shared.after_first[0] = hoped;
         get_ready(hoped.ready, true);
       }
-      if (!loads) first.index = -1;
+      if (!loads) first = {};
     }
     arch::sync_workgroup();
 
@@ -150,11 +190,11 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
 
     arch::wait_for_previous_kernel();
     arch::allow_next_kernel();
-    const request_words measured_now = measured.read_again(args);
-    const request_words first_now = first.read_again(args);
+    const auto measured_now = measured.read_again(args);
+    const auto first_now = first.read_again(args);
     const bool entry_holds = !starts || head_start.start();
     if (wave == 0) shared.listed = list_first(false);
-    if (guessing && (!entry_holds || measured_now.differ(measured.words) || first_now.differ(first.words)))
+    if (guessing && (!entry_holds || measured_now.differ(measured) || first_now.differ(first)))
       shared.guess_is_wrong = 1;
     arch::sync_workgroup();
 

@@ -141,17 +141,13 @@ struct request_run {
         last(min(first + ceil_div(batch, Threads), batch)) {}
 };
 
-/// Leaves what it read of the run's last request in `words`.
-template <int Threads, class Config>
-MLA_DEVICE workload measure_own_run(const decode_args<Config>& args, const schedule_plan& plan,
-                                    request_words& words) {
+template <int Threads, class Config, class Read>
+MLA_DEVICE workload measure_own_run(const decode_args<Config>& args, const schedule_plan& plan, Read read) {
   const request_run<Threads> run(args.batch);
   workload mine{0, 0};
   MLA_NO_UNROLL
-  for (int index = run.first; index < run.last; ++index) {
-    words = read_request(args, index);
-    mine = workload::join{}(mine, measure(args, plan, index, words));
-  }
+  for (int index = run.first; index < run.last; ++index)
+    mine = workload::join{}(mine, measure(args, plan, index, read(index)));
   return mine;
 }
 
@@ -170,13 +166,13 @@ MLA_DEVICE share aligned_share(const schedule_plan& plan) {
   return result;
 }
 
-/// The first `Threads` threads call this. `words` is as measure_own_run() leaves it. A barrier must pass
-/// before `shared` is used again.
-template <class Config, int Threads>
+/// The first `Threads` threads call this. read(index) gives the words of a request in the thread's run.
+/// A barrier must pass before `shared` is used again.
+template <class Config, int Threads, class Read>
 MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
-                            const schedule_plan& plan, request_words& words) {
+                            const schedule_plan& plan, Read read) {
   using scan = workload_scan<Threads>;
-  const workload mine = measure_own_run<Threads>(args, plan, words);
+  const workload mine = measure_own_run<Threads>(args, plan, read);
   share result = share_of_team(plan, scanned_layout(plan));
   workload total{0, 0};
   const workload before = scan::exclusive(shared.scan, mine, {0, 0}, workload::join{}, total);
@@ -192,7 +188,7 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
     std::int64_t position = before.length;
     MLA_NO_UNROLL
     for (; index + 1 < run.last; ++index) {
-      const std::int64_t next = position + measure(args, plan, index, read_request(args, index)).length;
+      const std::int64_t next = position + measure(args, plan, index, read(index)).length;
       if (next > result.begin()) break;
       position = next;
     }
@@ -208,8 +204,7 @@ MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args
 template <class Config, int Threads>
 MLA_DEVICE share find_share(schedule_storage<Threads>& shared, const decode_args<Config>& args,
                             const schedule_plan& plan) {
-  request_words unused;
-  return find_share(shared, args, plan, unused);
+  return find_share(shared, args, plan, [&](int index) { return read_request(args, index); });
 }
 
 /// Goes through the pieces of a share. Threads need not keep in step.
