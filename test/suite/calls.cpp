@@ -130,6 +130,20 @@ TEST_P(Calls, BackToBackCallsShareOneWorkspace) {
   }
 }
 
+/// What the kernel before a decode is to copy, in order.
+struct late_writes {
+  std::deque<buffer> sources;
+  std::vector<backend::transfer> transfers;
+
+  /// It will write to the device what the host copy of `input` holds now.
+  void add(buffer& input) {
+    buffer& source = sources.emplace_back(input.size(), 0);
+    std::ranges::copy(input.host(), source.host().begin());
+    source.upload();
+    transfers.push_back({input.device(), source.device(), input.size()});
+  }
+};
+
 /// Runs a kernel that makes the transfers, and the decode right behind it.
 testing::AssertionResult decodes_right_after(problem& call, const std::vector<backend::transfer>& transfers) {
   const backend::graph both(call.stream(), [&] {
@@ -145,18 +159,15 @@ testing::AssertionResult decodes_right_after(problem& call, const std::vector<ba
 /// decode.
 testing::AssertionResult decodes_right_after_writer(problem& call, const ints& tables) {
   call.upload();
-  std::vector<device_memory> staged;
-  std::vector<backend::transfer> transfers;
+  late_writes writes;
   const auto stage = [&](buffer& input) {
-    void* copy = staged.emplace_back(allocate(input.size() + 1)).get();
-    backend::copy(copy, input.host().data(), input.size());
+    writes.add(input);
     backend::fill(input.device(), 0, input.size());
-    transfers.push_back({input.device(), copy, input.size()});
   };
   // The cache is by far the largest, and comes first, so that all else is written late.
   std::for_each(call.values().rbegin(), call.values().rend(), stage);
   for (const int table : tables) stage(call.tables()[table]);
-  return decodes_right_after(call, transfers);
+  return decodes_right_after(call, writes.transfers);
 }
 
 TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
@@ -179,20 +190,14 @@ TEST_P(Calls, SeesWhatTheKernelBeforeItWrote) {
 testing::AssertionResult decodes_right_after_mending(problem& call, const std::function<void()>& spoil) {
   // The writer copies this first, or it would be done before the decode has read anything.
   const buffer delay(sized(2, 2, 1 << 20), 0);
-  std::vector<backend::transfer> transfers{
-      {delay.device(), delay.device() + (delay.size() / 2), delay.size() / 2}};
-  std::deque<buffer> right;
-  for (buffer& table : call.tables()) {
-    buffer& copy = right.emplace_back(table.size(), 0);
-    std::ranges::copy(table.host(), copy.host().begin());
-    copy.upload();
-    transfers.push_back({table.device(), copy.device(), table.size()});
-  }
+  late_writes writes;
+  writes.transfers.push_back({delay.device(), delay.device() + (delay.size() / 2), delay.size() / 2});
+  for (buffer& table : call.tables()) writes.add(table);
   spoil();
   call.upload();
-  for (std::size_t i = 0; i < right.size(); ++i)
-    std::ranges::copy(right[i].host(), call.tables()[i].host().begin());
-  return decodes_right_after(call, transfers);
+  for (std::size_t i = 0; i < writes.sources.size(); ++i)
+    std::ranges::copy(writes.sources[i].host(), call.tables()[i].host().begin());
+  return decodes_right_after(call, writes.transfers);
 }
 
 TEST_P(OneSplit, SeesASingleEntryThatTheKernelBeforeItWrote) {
