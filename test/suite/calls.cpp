@@ -209,20 +209,32 @@ TEST_P(OneSplit, SeesASingleEntryThatTheKernelBeforeItWrote) {
   }
 }
 
-TEST_P(AutomaticSplits, SeeASingleLengthThatTheKernelBeforeWrote) {
-  // In these batches each thread of a kernel that starts early has read one, two and three neighbouring
-  // lengths.
-  for (const int batch : sized(ints{3}, ints{3}, ints{200, 300, 600})) {
-    ints lengths = random_lengths(batch, 1, 40);
-    std::fill_n(lengths.begin(), 3, sized(70, 300, 1500));
-    problem call = make({.lengths = lengths});
-    for (const int request : sized(ints{1}, ints{1}, range(0, 3))) {
-      ints stale = lengths;
-      stale[request] /= 2;
-      EXPECT_TRUE(decodes_right_after_mending(call, [&] { call.set_lengths(stale); }))
-          << "request " << request << " of " << batch;
-    }
+/// Each of these requests in turn has half its length until the kernel before the decode ends.
+void expect_stale_lengths_to_be_seen(problem& call, const ints& lengths, const ints& requests) {
+  for (const int request : requests) {
+    ints stale = lengths;
+    stale[request] /= 2;
+    EXPECT_TRUE(decodes_right_after_mending(call, [&] { call.set_lengths(stale); }))
+        << "request " << request << " of " << lengths.size();
   }
+}
+
+TEST_P(AutomaticSplits, SeeASingleLengthThatTheKernelBeforeWrote) {
+  // In these batches each thread of a kernel that starts early has read one, two and five neighbouring
+  // lengths. It checks the first by itself, and the others three at a time.
+  for (const int run : sized(ints{2}, ints{2}, ints{1, 2, 5})) {
+    ints lengths = random_lengths(sized(3, 3, (256 * run) - 50), 1, 40 / run);
+    std::fill_n(lengths.begin(), std::max(run, 3), sized(70, 300, 1500));
+    problem call = make({.lengths = lengths});
+    expect_stale_lengths_to_be_seen(call, lengths, range(sized(1, 1, 0), run));
+  }
+}
+
+TEST_P(AutomaticSplits, SeeAWrittenLengthInABatchTooLargeToRemember) {
+  ints lengths = random_lengths(sized(3, 3, 9000), 0, 2);
+  lengths.back() = sized(70, 300, 1500);
+  problem call = make({.lengths = lengths, .heads = 1, .page_size = 4});
+  expect_stale_lengths_to_be_seen(call, lengths, {static_cast<int>(lengths.size()) - 1});
 }
 
 TEST_P(Calls, TheKernelAfterItSeesItsResult) {

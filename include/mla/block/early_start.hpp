@@ -1,4 +1,4 @@
-// What a workgroup does while the kernel before is still running: it guesses its share, brings the first rows
+// What a workgroup does while the kernel before is still running: it guesses its share, brings some rows
 // of it into L2, and gets the main loop's first copies ready to start.
 //
 // That kernel may be writing the lengths, the table, q or the cache. So nothing but lengths and entries is
@@ -11,47 +11,12 @@
 #pragma once
 
 #include "mla/arch/arch.hpp"
+#include "mla/block/early_prefetch.hpp"
+#include "mla/block/remembered.hpp"
 #include "mla/block/schedule.hpp"
 #include "mla/block/workspace.hpp"
-#include "mla/format/format.hpp"
-#include "mla/mainloop/prefetch.hpp"
 
 namespace mla::detail {
-
-/// As many as a CU reads in the time of a merge and a launch. But the later rows hold up the first, which a
-/// short piece cannot make good.
-template <class Config>
-MLA_DEVICE int tokens_to_prefetch(const piece& piece) {
-  return min(max((piece.end - piece.begin) / 4, 96), 96 * 1024 / row_layout<Config>::bytes);
-}
-
-/// Which entries a workgroup needs is not known until the lengths are. If the table is small, the workgroups
-/// fetch all of it meanwhile, one cache line to each lane of the wave before thread `Threads`.
-template <int Threads, class Config>
-MLA_DEVICE void prefetch_table(const decode_args<Config>& args) {
-  constexpr int line_entries = 32;
-  const int lane = arch::thread_index() - (Threads - arch::wave_size);
-  if (lane < 0 || args.batch == 0) return;
-  const entry_range table = paging_of<Config>::all_entries(args.pages, args.batch);
-  const int entry = ((lane * arch::workgroup_count()) + arch::workgroup_index()) * line_entries;
-  if (entry < table.count &&
-      table.count <= std::int64_t{arch::wave_size} * line_entries * arch::workgroup_count()) {
-    arch::prefetch_line(table.first + entry);
-  }
-}
-
-/// By threads `First` to `Threads` - 1.
-template <int First, int Threads, class Config>
-MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& piece) {
-  // The lanes of a wave prefetch one after another, so neighbouring rows go to different waves.
-  const int index = (arch::fresh_lane() * ((Threads - First) / arch::wave_size)) + arch::wave_index() -
-                    (First / arch::wave_size);
-  const int token = piece.begin + index;
-  const bool has_token = index < tokens_to_prefetch<Config>(piece) && token < piece.end;
-  const std::int32_t entry = has_token ? read_entry(args, piece.request, token) : 0;
-  if (index < piece.rows) prefetch_query(args, piece, index);
-  if (has_token) prefetch_cache(args, locate_row(args, entry, token));
-}
 
 template <int Threads>
 struct early_storage {
@@ -67,62 +32,14 @@ struct early_storage {
   [[nodiscard]] MLA_DEVICE share& rest() { return after_first[layout]; }
 };
 
-/// What one thread read about some neighbouring requests, to be read again after the wait. It keeps the first
-/// `Most`.
-template <int Most>
-class remembered_requests {
- public:
-  remembered_requests() = default;
-
-  template <class Config>
-  MLA_DEVICE remembered_requests(const decode_args<Config>& args, int first, int count)
-      : first_(first), count_(count) {
-    MLA_UNROLL
-    for (int i = 0; i < Most; ++i) {
-      if (i >= count) break;
-      words_[i] = read_request(args, first + i);
-    }
-  }
-
-  /// Any that it has not kept are read now.
-  template <class Config>
-  [[nodiscard]] MLA_DEVICE request_words words(const decode_args<Config>& args, int index) const {
-    request_words result = words_[0];
-    if (index == first_) [[likely]]
-      return result;
-    MLA_UNROLL
-    for (int i = 1; i < Most; ++i) {
-      if (index == first_ + i) result = words_[i];
-    }
-    return index < first_ + Most ? result : read_request(args, index);
-  }
-
-  template <class Config>
-  [[nodiscard]] MLA_DEVICE remembered_requests read_again(const decode_args<Config>& args) const {
-    return {args, first_, count_};
-  }
-
-  [[nodiscard]] MLA_DEVICE bool differ(const remembered_requests& other) const {
-    bool found = false;
-    MLA_UNROLL
-    for (int i = 0; i < Most; ++i) found |= words_[i].differ(other.words_[i]);
-    return found;
-  }
-
- private:
-  int first_ = 0;
-  int count_ = 0;
-  request_words words_[Most]{};
-};
-
 /// Returns the share after its first step.
 template <class Config>
 MLA_DEVICE share take_first_step(const decode_args<Config>& args, const schedule_plan& plan,
-                                 const share& whole, remembered_requests<1>& first) {
+                                 const share& whole, remembered_request& first) {
   piece_cursor cursor(args, plan, whole);
   if (!cursor.finished()) {
-    first = {args, whole.request, 1};
-    cursor.step(first.words(args, whole.request));
+    first = {args, whole.request};
+    cursor.step(first.words());
   }
   return cursor.rest();
 }
@@ -132,24 +49,18 @@ template <class Loop, class Config, int Threads>
 MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::storage& loop,
                             const decode_args<Config>& args, const schedule_plan& plan) {
   constexpr int scan_threads = early_storage<Threads>::scan_threads;
-  constexpr int most_remembered = 2;  // by a thread. More would spill.
   constexpr int first_loader = Threads - (4 * arch::wave_size);
   constexpr int prefetch_end = first_loader > scan_threads ? first_loader : Threads;
   const int thread = arch::thread_index();
   const int wave = arch::wave_index();
   const bool scans = wave < scan_threads / arch::wave_size;
   const bool loads = wave >= first_loader / arch::wave_size;
+  const bool prefetches = !scans && wave < prefetch_end / arch::wave_size;
   auto head_start = head_start_of<Loop>(loop);
-  const auto get_ready = [&](const piece& first, bool prefetches) {
-    if (arch::uniform(first.rows) <= 0) return;
-    if (prefetches && wave < prefetch_end / arch::wave_size)
-      prefetch_piece<scan_threads, prefetch_end>(args, first);
-    if (loads) head_start.aim(args, first);
-  };
+  const remembered_rest<scan_threads> others(Loop::spare_in(loop));
   // The next kernel starts when every workgroup has allowed it, so it is enough that one waits first.
   if (arch::workgroup_index() != 0) arch::allow_next_kernel();
-  // A batch that is too large to remember is always worked out again.
-  if (thread == 0) shared.guess_is_wrong = args.batch > most_remembered * scan_threads ? 1 : 0;
+  if (thread == 0) shared.guess_is_wrong = 0;
   if (thread == arch::wave_size) shared.schedule.prepare();
   arch::sync_workgroup();
   // The last of the scanning waves has requests only in a large batch.
@@ -157,13 +68,18 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
 
   MLA_NO_UNROLL
   for (bool guessing = true;; guessing = false) {
-    remembered_requests<most_remembered> measured;
-    remembered_requests<1> first;
+    remembered_request own;  // the first of this thread's run
+    remembered_request first;
     if (scans) {
       const request_run<scan_threads> run(args.batch);
-      measured = {args, run.first, run.last - run.first};
-      const share found =
-          find_share(shared.schedule, args, plan, [&](int index) { return measured.words(args, index); });
+      if (run.first < run.last) own = {args, run.first};
+      if (args.batch > scan_threads) [[unlikely]]
+        others.read(args);
+      const share found = find_share(shared.schedule, args, plan, [&](int index) {
+        if (index == run.first) [[likely]]
+          return own.words();
+        return others.words(args, index);
+      });
       if (wave == 0) shared.layout = found.layout == share_layout::aligned ? 0 : 1;
       if (wave == 0 && found.layout != share_layout::aligned)
         shared.after_first[1] = take_first_step(args, plan, found, first);
@@ -172,7 +88,10 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
       if (plan.aligned_parts != 0) {
         const share hoped = take_first_step(args, plan, aligned_share(plan), first);
         if (wave == (Threads / arch::wave_size) - 1) shared.after_first[0] = hoped;
-        get_ready(hoped.ready, true);
+        if (arch::uniform(hoped.ready.rows) > 0) {
+          if (prefetches) prefetch_piece<scan_threads, prefetch_end>(args, hoped.ready, 0, hoped_rows);
+          if (loads) head_start.aim(args, hoped.ready);
+        }
       }
       if (!loads) first = {};
     }
@@ -181,8 +100,14 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
     const share& rest = shared.rest();
     const bool has_rows = arch::uniform(rest.ready.rows) > 0;
     const bool starts = loads && has_rows;
-    // Rows that were fetched in hope are mostly some workgroup's, and more would only hold up the merge.
-    if (!scans && arch::uniform(shared.layout) != 0) get_ready(rest.ready, plan.aligned_parts == 0);
+    if (prefetches && has_rows) {
+      const int hoped = arch::uniform(shared.layout) == 0 ? hoped_rows : 0;
+      const int rows = arch::uniform(rows_to_prefetch(rest.ready));
+      // Rows that were fetched in a vain hope are mostly some workgroup's, which is enough for short pieces.
+      if (rows > hoped_rows || plan.aligned_parts == 0)
+        prefetch_piece<scan_threads, prefetch_end>(args, rest.ready, hoped, rows);
+    }
+    if (starts && arch::uniform(shared.layout) != 0) head_start.aim(args, rest.ready);
     const bool is_last = rest.is_finished(args.batch);
     const auto list_first = [&](bool write) {
       return list_piece(args, plan, rest.ready, is_last, {.slot = arch::workgroup_index()}, write);
@@ -190,11 +115,13 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
 
     arch::wait_for_previous_kernel();
     arch::allow_next_kernel();
-    const auto measured_now = measured.read_again(args);
-    const auto first_now = first.read_again(args);
-    const bool entry_holds = !starts || head_start.start();
+    const request_words own_now = own.read_again(args);
+    const request_words first_now = first.read_again(args);
+    bool holds = !starts || head_start.start();
+    if (scans && args.batch > scan_threads) [[unlikely]]
+      holds = !others.may_have_changed(args);
     if (wave == 0) shared.listed = list_first(false);
-    if (guessing && (!entry_holds || measured_now.differ(measured) || first_now.differ(first)))
+    if (guessing && (!holds || own_now.differ(own.words()) || first_now.differ(first.words())))
       shared.guess_is_wrong = 1;
     arch::sync_workgroup();
 

@@ -10,6 +10,7 @@
 //
 //   prepare(storage, lane)  where launches overlap: one wave's set-up, which reads no input.
 //                           A barrier follows.
+//   spare_in(storage)       where launches overlap: a spare_memory
 //   head_start_in(storage)  optional, where launches overlap: an object with which the last four waves
 //                           start on the first piece before run(); no_head_start lists its members
 //   run(storage, pieces, body)
@@ -48,6 +49,12 @@ struct loop_costs {
   int piece;         // starting and finishing a piece
   int cut;           // writing a partial and merging it
   int least_share;   // fewer tokens than this are not worth another workgroup
+};
+
+/// Some of a main loop's shared memory that it does not touch before run().
+struct spare_memory {
+  void* start;
+  int bytes;
 };
 
 template <class Loop>

@@ -81,6 +81,11 @@ struct pipeline : by_job<Config> {
     if (lane == 0) shared.math.prepare();
   }
 
+  /// The head start takes the first stage.
+  MLA_DEVICE static spare_memory spare_in(storage& shared) {
+    return {&shared.tiles[1], (stages - 1) * static_cast<int>(sizeof(cache_tile<Config>))};
+  }
+
   MLA_DEVICE static auto head_start_in(storage& shared) { return head_start<Config, storage>(shared); }
 
   template <class Pieces, class Body>

@@ -342,6 +342,10 @@ struct wide_loop : by_job<Config> {
     shared.prepare(lane);
   }
 
+  MLA_DEVICE static spare_memory spare_in(storage& shared) {
+    return {&shared.halves, static_cast<int>(sizeof(shared.halves))};
+  }
+
   template <class Pieces, class Body>
   MLA_DEVICE static void run(storage& shared, Pieces& pieces, Body body) {
     if (arch::wave_index() >= 8) {
