@@ -29,26 +29,35 @@ inline constexpr int hoped_rows = 64;
 /// About as many as a CU reads in the time of a merge and a launch.
 inline constexpr int most_prefetched_rows = 160;
 
+/// A taller tile is bound by its products. It cannot catch up, and gains only from having its first rows
+/// soon.
+template <int TileRows>
+inline constexpr bool is_bound_by_memory = TileRows <= 32;
+
 /// The later rows hold up the first, which a short piece cannot make good.
+template <int TileRows>
 MLA_DEVICE int rows_to_prefetch(const piece& piece) {
+  if (!is_bound_by_memory<TileRows>) return hoped_rows;
   return clamp((piece.end - piece.begin) / 4, hoped_rows, most_prefetched_rows);
 }
 
 /// L2 is not much faster than memory, which would be idle while the loader went through a run of prefetched
-/// rows. With others between them, both are at work: 1 to 5% of a call, measured on an H100.
+/// rows. With others between them, both are at work. That saves up to 5% of a call, measured on an H100.
+template <int TileRows>
 MLA_DEVICE int prefetch_stride(const piece& piece) {
+  if (!is_bound_by_memory<TileRows>) return 1;
   const int tokens = piece.end - piece.begin;
   return tokens >= 4 * most_prefetched_rows ? 4 : clamp(tokens / hoped_rows, 1, 3);
 }
 
 /// Threads `First` to `Threads` - 1 are numbered from 0, and those in [begin, end) prefetch one row each. The
 /// first instalment takes q along.
-template <int First, int Threads, class Config>
+template <int TileRows, int First, int Threads, class Config>
 MLA_DEVICE void prefetch_piece(const decode_args<Config>& args, const piece& piece, int begin, int end) {
   // The lanes of a wave prefetch one after another, so neighbouring rows go to different waves.
   const int number = (arch::fresh_lane() * ((Threads - First) / arch::wave_size)) + arch::wave_index() -
                      (First / arch::wave_size);
-  const int token = piece.begin + (number * prefetch_stride(piece));
+  const int token = piece.begin + (number * prefetch_stride<TileRows>(piece));
   const bool has_token = number >= begin && number < end && token < piece.end;
   const std::int32_t entry = has_token ? read_entry(args, piece.request, token) : 0;
   if (begin == 0 && number < piece.rows) prefetch_query(args, piece, number);

@@ -49,6 +49,7 @@ template <class Loop, class Config, int Threads>
 MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::storage& loop,
                             const decode_args<Config>& args, const schedule_plan& plan) {
   constexpr int scan_threads = early_storage<Threads>::scan_threads;
+  constexpr int tile_rows = Loop::shape.rows;
   constexpr int first_loader = Threads - (4 * arch::wave_size);
   constexpr int prefetch_end = first_loader > scan_threads ? first_loader : Threads;
   const int thread = arch::thread_index();
@@ -89,7 +90,8 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
         const share hoped = take_first_step(args, plan, aligned_share(plan), first);
         if (wave == (Threads / arch::wave_size) - 1) shared.after_first[0] = hoped;
         if (arch::uniform(hoped.ready.rows) > 0) {
-          if (prefetches) prefetch_piece<scan_threads, prefetch_end>(args, hoped.ready, 0, hoped_rows);
+          if (prefetches)
+            prefetch_piece<tile_rows, scan_threads, prefetch_end>(args, hoped.ready, 0, hoped_rows);
           if (loads) head_start.aim(args, hoped.ready);
         }
       }
@@ -102,10 +104,10 @@ MLA_DEVICE void start_early(early_storage<Threads>& shared, typename Loop::stora
     const bool starts = loads && has_rows;
     if (prefetches && has_rows) {
       const int hoped = arch::uniform(shared.layout) == 0 ? hoped_rows : 0;
-      const int rows = arch::uniform(rows_to_prefetch(rest.ready));
+      const int rows = arch::uniform(rows_to_prefetch<tile_rows>(rest.ready));
       // Rows that were fetched in a vain hope are mostly some workgroup's, which is enough for short pieces.
       if (rows > hoped_rows || plan.aligned_parts == 0)
-        prefetch_piece<scan_threads, prefetch_end>(args, rest.ready, hoped, rows);
+        prefetch_piece<tile_rows, scan_threads, prefetch_end>(args, rest.ready, hoped, rows);
     }
     if (starts && arch::uniform(shared.layout) != 0) head_start.aim(args, rest.ready);
     const bool is_last = rest.is_finished(args.batch);
