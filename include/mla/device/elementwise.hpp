@@ -53,8 +53,7 @@ status quantize(const quantize_args<In, Out>& args, stream queue = nullptr) {
   if (!fits.ok()) return fits;
 
   const auto grid = [&](int most_workgroups) {
-    return detail::octet_grid(detail::octet_count(args), most_workgroups,
-                              sizeof(detail::largest_scan::storage));
+    return detail::octet_grid(detail::octet_count(args), most_workgroups, sizeof(detail::quantize_storage));
   };
   if (searching > 0) {
     const status launched =

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "mla/arch/arch.hpp"
+#include "mla/arch/reduce.hpp"
 #include "mla/elementwise/append.hpp"
 #include "mla/elementwise/gather.hpp"
 #include "mla/elementwise/merge.hpp"
@@ -29,15 +29,21 @@ MLA_DEVICE std::int64_t grid_thread() {
 }
 MLA_DEVICE std::int64_t grid_threads() { return std::int64_t{arch::workgroup_count()} * elementwise_threads; }
 
-using largest_scan = arch::workgroup_scan<float, elementwise_threads>;
+struct larger {
+  MLA_DEVICE float operator()(float a, float b) const { return arch::fmax(a, b); }
+};
 
-/// The largest value of any thread. Takes the launch's shared memory.
+using largest_reduce = arch::workgroup_reduce<float, elementwise_threads>;
+
+/// The shared memory of the two kernels of quantize.
+struct quantize_storage {
+  largest_reduce::storage reduce;
+  float scale;
+};
+
+/// In thread 0, the largest value of any thread.
 MLA_DEVICE float workgroup_largest(float value) {
-  float largest = 0.0F;
-  largest_scan::exclusive(
-      arch::shared_memory<largest_scan::storage>(), value, 0.0F,
-      [](float a, float b) { return arch::fmax(a, b); }, largest);
-  return largest;
+  return largest_reduce::reduce(arch::shared_memory<quantize_storage>().reduce, value, larger{});
 }
 
 /// Leaves each workgroup's largest finite magnitude in the workspace.
@@ -63,7 +69,11 @@ MLA_KERNEL(launch_bound<elementwise_threads>, 1) void quantize_kernel(const quan
     for (int i = thread; i < found; i += elementwise_threads) {
       largest = arch::fmax(largest, static_cast<const float*>(args.workspace)[i]);
     }
-    scale = fp8_scale<Out>(workgroup_largest(largest));
+    largest = workgroup_largest(largest);
+    float& shared_scale = arch::shared_memory<quantize_storage>().scale;
+    if (thread == 0) shared_scale = fp8_scale<Out>(largest);
+    arch::sync_workgroup();
+    scale = shared_scale;
     if (grid_thread() == 0) *args.dynamic_scale = scale;
   }
   for (std::int64_t i = grid_thread(); i < octet_count(args); i += grid_threads())
@@ -77,8 +87,7 @@ inline constexpr int append_threads = round_up(row_layout<Config>::key_width / 8
 /// The largest `value` among each `Lanes` neighbouring lanes, a power of two.
 template <int Lanes>
 MLA_DEVICE float largest_of_lanes(float value) {
-  MLA_UNROLL
-  for (int mask = 1; mask < Lanes; mask *= 2) value = arch::fmax(value, arch::shuffle_xor(value, mask));
+  if constexpr (Lanes > 1) value = arch::reduce_lanes<Lanes>(value, larger{});
   return value;
 }
 

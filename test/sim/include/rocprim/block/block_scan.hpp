@@ -1,4 +1,4 @@
-// The one rocPRIM primitive that the library uses. As in rocPRIM, the storage is one value per wave, the
+// rocPRIM's scan over a workgroup. As there, the storage is one value per wave, the
 // reduction leaves out the initial value, and the storage is still being read when the call returns.
 #pragma once
 
