@@ -57,7 +57,7 @@ def tvm_ffi_headers() -> Path:
 
 
 def choose_units(build: Path) -> list[Unit]:
-    built = sorted(built_units(build), key=lambda unit: KINDS.index(unit.kind))
+    built = sorted(built_units(build), key=lambda unit: (KINDS.index(unit.kind), unit.file.stat().st_size))
     hip = next(unit.flags for unit in built if unit.kind == "hip")
     hip = ["-x", "hip", *(flag for flag in hip if not flag.startswith("--offload-arch"))]
     cuda_root = Path(shutil.which("nvcc") or sys.exit("error: nvcc is missing")).resolve().parents[1]

@@ -65,7 +65,8 @@ class Build:
         objects.append(self._compile(f"{target}/chip.o", SIM / "machine/chip.cpp", chip))
         program = f"{target}/{config.name}"
         chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
-        objects.append(self._compile(f"{program}.o", SIM / "probe/instance.cpp", [*chip, chosen]))
+        library, flags = self._precompiled(f"{target}/simulated", ["-x", "c++", *chip])
+        objects.append(self._compile(f"{program}.o", SIM / "probe/instance.cpp", [*flags, chosen], [library]))
         self._edges[program] = f"build {program}: link {' '.join(objects)}\n"
         return self._directory / program
 
@@ -73,7 +74,7 @@ class Build:
         for tool in (COMPILER, "ninja"):
             if shutil.which(tool) is None:
                 raise AuditError(f"{tool} is missing: run `scripts/install build test clang hip-cross`")
-        launcher = "ccache " if shutil.which("ccache") else ""
+        launcher = "CCACHE_SLOPPINESS=pch_defines,time_macros ccache " if shutil.which("ccache") else ""
         self._directory.mkdir(parents=True, exist_ok=True)
         (self._directory / "audit.ninja").write_text(
             f"rule compile\n  command = {launcher}{COMPILER} -std=c++20 $flags -MD -MF $out.d $in -o $out\n"
@@ -86,12 +87,20 @@ class Build:
             raise AuditError(f"the build failed\n{done.stdout}{done.stderr}")
 
     def _assembly(self, target: str, name: str, source: str, flags: list[str]) -> Path:
-        flags = [*_hip_flags(), f"--offload-arch={target}", "-S", f"-I{SIM}", *flags]
-        # A device-only compilation writes no dependency file.
-        headers = sorted([*ROOT.glob("include/**/*.hpp"), *SIM.glob("probe/*.hpp")])
+        common = [*_hip_flags(), f"--offload-arch={target}", "-S", f"-I{SIM}"]
+        library, with_library = self._precompiled(f"{target}/device", common)
+        flags = [*(common if "-O0" in flags else with_library), *flags]
+        headers: list[Path | str] = [library, *sorted(SIM.glob("probe/*.hpp"))]
         return self._directory / self._compile(f"{target}/{name}.s", ROOT / "test/audit" / source, flags, headers)
 
-    def _compile(self, output: str, source: Path, flags: list[str], headers: Sequence[Path] = ()) -> str:
+    def _precompiled(self, name: str, flags: list[str]) -> tuple[str, list[str]]:
+        """mla.hpp, which is two fifths of a config's time, and the flags that use it."""
+        emit = [*flags, "-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp", "-w"]
+        headers = sorted(ROOT.glob("include/**/*.hpp"))  # a device-only compilation writes no dependency file
+        output = self._compile(f"{name}.pch", ROOT / "include/mla/mla.hpp", emit, headers)
+        return output, [*flags, "-Xclang", "-include-pch", "-Xclang", output]
+
+    def _compile(self, output: str, source: Path, flags: list[str], headers: Sequence[Path | str] = ()) -> str:
         quoted = shlex.join([*flags, f"-I{ROOT}/include"]).replace("$", "$$")
         inputs = " ".join([_escaped(source), "|", *map(_escaped, headers)])
         self._edges[output] = f"build {output}: compile {inputs}\n  flags = {quoted}\n"

@@ -1,19 +1,35 @@
 # Tests that only run a compiler's front end.
 
-# Every header compiles alone.
+# Every header compiles alone. CUB takes three quarters of nvcc's time, and only arch/ names it.
+file(CONFIGURE OUTPUT without_cub/cub/warp/warp_scan.cuh CONTENT "namespace cub { template <class> class WarpScan; }\n")
 set(empty ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 file(CONFIGURE OUTPUT ${empty} CONTENT "\n")
 file(GLOB_RECURSE headers RELATIVE ${include} CONFIGURE_DEPENDS ${include}/mla/*.hpp)
 foreach(header IN LISTS headers)
-  if(header MATCHES "/(nvidia|sm90)/|launch/dependent")
+  set(flags "")
+  if(header MATCHES "/nvidia/")
     set(compiler cuda)
+  elseif(header MATCHES "/sm90/|launch/dependent")
+    set(compiler cuda)
+    set(flags -I${CMAKE_CURRENT_BINARY_DIR}/without_cub)
   elseif(header MATCHES "^mla/(arch|schedule|mainloop|launch|block|kernel|device)/")
     set(compiler amd)
   else()
     set(compiler cpu)
   endif()
   if(compiler IN_LIST compilers)
-    add_test(NAME alone.${header} COMMAND ${compiler_${compiler}} -include ${header} ${empty})
+    add_test(NAME alone.${header} COMMAND ${compiler_${compiler}} ${flags} -include ${header} ${empty})
+  endif()
+endforeach()
+
+# The examples that are not built where they could not run.
+foreach(example decode custom_tile fused_kernel)
+  set(source ${PROJECT_SOURCE_DIR}/examples/${example}.cpp)
+  if("cuda" IN_LIST MLA_ABSENT_GPUS AND compiler_cuda)
+    add_test(NAME compile.example.${example}.cuda COMMAND ${compiler_cuda} --fdevice-syntax-only ${source})
+  endif()
+  if("hip" IN_LIST MLA_ABSENT_GPUS AND compiler_hip)
+    add_test(NAME compile.example.${example}.hip COMMAND ${compiler_hip} ${source})
   endif()
 endforeach()
 

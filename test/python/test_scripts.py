@@ -16,7 +16,7 @@ import pytest
 
 UTILITIES = (
     "awk bash cat chmod date dirname env find grep head ln mkdir nproc readlink realpath rm sed sort tail tee timeout "
-    "touch tr uname"
+    "touch tr uname cut sleep"
 )
 # Each tile takes 10 microseconds, except that one wins, one is wrong and one does not compile.
 TUNED = """
@@ -274,6 +274,17 @@ def test_what_keeps_a_gpu_from_use_is_said(change, reason, is_supported, machine
         done = machine.run(f"scripts/{script}", REFUSAL="fatal error: no rocprim")
         assert reason in done.stderr, script
         assert done.returncode == (code if is_supported or not script.startswith("test") else 0), script
+
+
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_a_part_that_fails_does_not_stop_the_others(jobs, machine):
+    machine.program("bin/ctest", "echo a test failed; exit 8")
+    for linter in ("ruff", "mypy"):
+        machine.file(f"site/{linter}.py")
+    done = machine.run("scripts/test cpp python", MLA_TARGET="cpu", MLA_JOBS=jobs)
+    assert done.returncode == 1
+    assert all(text in done.stdout for text in ("a test failed", "cpp: FAILED", "7 passed", "python: passed"))
+    assert ("side by side" in done.stderr) == (jobs == "2")
 
 
 def test_a_target_can_be_named(machine):

@@ -28,6 +28,14 @@ function(mla_simulate target chip)
   target_link_libraries(${target} PRIVATE mla_sim_machine)
 endfunction()
 
+# These tests take two thirds of the suite's time, and are about the schedule and the merge, which the chips have in
+# common. Shared, each still runs for every config, on one chip or the other.
+option(MLA_SIM_SHARE "Share the tests of the schedule between the two chips, and not run all on both" OFF)
+string(JOIN : of_the_schedule Calls.* Schedule.* Splits.* Invariance.* CorruptOffsets.* KnownFaults.*Splits*
+       KnownFaults.Workspace*)
+set(share_of_gfx942 0)
+set(share_of_gfx950 1)
+
 foreach(chip gfx942 gfx950)
   mla_add_program(sim_machine_${chip} cpu block_test.cpp machine_test.cpp schedule_test.cpp teeth_test.cpp teeth_config.cpp)
   target_compile_definitions(sim_machine_${chip} PRIVATE MLA_MFMA_LAYOUTS="${CMAKE_CURRENT_SOURCE_DIR}/mfma_layouts.txt")
@@ -38,6 +46,13 @@ foreach(chip gfx942 gfx950)
   mla_add_suite(suite_${chip} cpu SIMULATED CONFIGS ${MLA_TEST_CONFIGS})
   mla_simulate(suite_${chip} ${chip})
   mla_add_gtest(sim.suite.${chip} suite_${chip})
+  set_tests_properties(sim.suite.${chip} PROPERTIES COST 100)
+  if(MLA_SIM_SHARE)
+    mla_add_gtest(sim.schedule.${chip} suite_${chip})
+    set_tests_properties(sim.suite.${chip} PROPERTIES ENVIRONMENT "GTEST_FILTER=-${of_the_schedule}")
+    set_tests_properties(sim.schedule.${chip} PROPERTIES COST 100 ENVIRONMENT
+                         "GTEST_FILTER=${of_the_schedule};GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${share_of_${chip}}")
+  endif()
 
   if(MLA_SIM_SANITIZERS)
     set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -1,5 +1,5 @@
 // Instantiates the entry points of one config for the back end of this compiler, and registers them.
-// The TEST_ macros hold one line of configs.cmake.
+// The TEST_ macros hold one line of configs.cmake. A translation unit may include this for several lines.
 #include "mla/check/decode.hpp"
 #include "support/config.hpp"
 #include "support/values.hpp"
@@ -19,6 +19,9 @@
 
 #define TEST_QUOTE(name) #name
 #define TEST_STRING(name) TEST_QUOTE(name)
+#define TEST_PASTE(first, second) first##second
+#define TEST_JOIN(first, second) TEST_PASTE(first, second)
+#define TEST_NAMESPACE TEST_JOIN(of_, TEST_NAME)
 
 namespace mla::test {
 
@@ -44,6 +47,7 @@ struct TEST_NAME : default_config {
   static constexpr tile sm_90a_tile{.rows = TEST_ROWS, .stages = TEST_STAGES == automatic ? automatic : 2};
 };
 
+namespace TEST_NAMESPACE {
 namespace {
 
 using this_config = TEST_NAME;
@@ -148,4 +152,5 @@ bool enrol() noexcept {
 [[maybe_unused]] const bool enrolled = enrol();
 
 }  // namespace
+}  // namespace TEST_NAMESPACE
 }  // namespace mla::test
