@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "bench"), str(ROOT / "test" / "python")]  # the second has the float64 reference
 
 from comparison.cases import read_cases  # noqa: E402
-from comparison.results import Result, Setup, plot, print_table, save, tabulate  # noqa: E402
+from comparison.results import Result, Setup, command_line, plot, print_table, save, tabulate  # noqa: E402
 from comparison.supervisor import WorkerError, measure_all  # noqa: E402
 
 LIBRARIES = ("mla", "aiter", "flash_mla", "flashinfer", "vllm_flash_mla", "vllm_fp8", "vllm_fa3", "vllm_fa3_auto")
@@ -84,7 +84,8 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    description = {"commit": options.commit or current_commit()} | {name: vars(options)[name] for name in SETTINGS}
+    description = {"commit": options.commit or current_commit(), "command": command_line()}
+    description |= {name: vars(options)[name] for name in SETTINGS}
     results: list[Result] = []
     heading = failure = ""
     try:

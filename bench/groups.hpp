@@ -22,9 +22,10 @@ namespace groups {
 
 inline std::vector<bench_case> grid(bool batch_invariant) {
   std::vector<bench_case> cases;
-  for (const char* shape :
-       {"4x1024", "4x8192", "32x1024", "32x8192", "64x1024", "64x8192", "256x1024", "256x8192"})
-    cases.push_back({{.shape = shape, .batch_invariant = batch_invariant}});
+  constexpr const char* shapes[] = {
+#include "grid.inc"
+  };
+  for (const char* shape : shapes) cases.push_back({{.shape = shape, .batch_invariant = batch_invariant}});
   return cases;
 }
 

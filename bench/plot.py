@@ -1,15 +1,10 @@
-#!/usr/bin/env python3
-"""Draws the grid, as multiples of the floor, from the results.json that bench/compare.py wrote on a GPU."""
+"""Draws the grid of a run of bench/compare.py on a GPU, as multiples of the floor. publish.py saves the figure."""
 
-import argparse
-import json
 import statistics
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 CACHES = ("bf16", "fp8")
 PAGE_SIZE = 64
 COLOURS = {"mla": "#1f77b4", "best peer": "#b0b0b0"}
@@ -44,21 +39,3 @@ def draw(run: dict[str, Any]) -> Figure:
         axes.set(title=f"{cache} cache", ylabel="time / floor (lower is better)")
         axes.legend()
     return figure
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, default=DOCS / "grid.json", help="default: docs/grid.json")
-    parser.add_argument("--out", type=Path, default=DOCS / "grid.png", help="default: docs/grid.png")
-    options = parser.parse_args()
-    try:
-        figure = draw(json.loads(options.results.read_text(encoding="utf-8")))
-    except KeyError as error:
-        parser.error(f"{options.results}: it lacks the field {error}")
-    except (OSError, ValueError) as error:
-        parser.error(f"{options.results}: {error}")
-    figure.savefig(options.out, dpi=90)
-
-
-if __name__ == "__main__":
-    main()

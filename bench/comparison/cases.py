@@ -52,8 +52,8 @@ def read_workloads(options: argparse.Namespace) -> list[Workload]:
         return [Request(length, options.queries) for length in lengths]
 
     if options.grid or not (options.shape or options.lengths or options.workloads):
-        for batch, length in itertools.product((4, 32, 64, 256), (1024, 8192)):
-            add("grid", f"{batch} x {length}", requests_of([length] * batch))
+        for shape in re.findall(r'"(.*?)"', (Path(__file__).parents[1] / "grid.inc").read_text()):
+            add("grid", shape.replace("x", " x "), parse_shape(shape, options.queries))
     for shape in dict.fromkeys(options.shape):
         add("shapes", shape, parse_shape(shape, options.queries))
     for files in (options.lengths, options.workloads):

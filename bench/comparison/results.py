@@ -2,7 +2,10 @@
 
 import csv
 import json
+import re
+import shlex
 import statistics
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -30,6 +33,13 @@ class Result:
 
 
 Table = dict[str, dict[str, Result]]  # by workload and library
+
+
+def command_line() -> str:
+    """This program's, without what names the machine: files go by their names alone."""
+    script, *words = (Path(word).name if "/" in word and not word.startswith("--") else word for word in sys.argv)
+    text = shlex.join(["python", f"bench/{script}", *words])
+    return re.sub(r" ('--(out|commit)=[^']*'|--(out|commit)[ =]('[^']*'|\S+))", "", text)
 
 
 def save(folder: Path, description: dict[str, object], results: list[Result]) -> None:

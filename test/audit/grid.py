@@ -1,12 +1,13 @@
 """Models the time of whole calls, from the main loop's figures and the pieces that the real scheduler deals."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 
-from .build import run_probe
+from .build import ROOT, run_probe
 from .figures import Figures
 
-GRID = [(batch, length) for batch in (4, 32, 64, 256) for length in (1024, 8192)]
+GRID = [(int(b), int(n)) for b, n in re.findall(r'"(\d+)x(\d+)"', (ROOT / "bench/grid.inc").read_text())]
 
 # Assumed, not measured.
 LAUNCH_SECONDS = 2e-6

@@ -1,8 +1,9 @@
-"""bench/compare.py on batches as engines pad them, beside peers that misbehave, and the plot of its results."""
+"""bench/compare.py on batches as engines pad them, beside peers that misbehave, and the publication of its results."""
 
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -67,3 +68,42 @@ def test_the_plot_takes_the_best_peer_that_was_right() -> None:
     }
     with pytest.raises(ValueError, match="needs mla, a peer and the floor on the bf16 grid"):
         ratios(results, "bf16")
+
+
+def publish(docs: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-B", str(ROOT / "bench/publish.py"), f"--docs={docs}", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+
+def test_the_published_tables_are_those_of_the_data(tmp_path: Path) -> None:
+    shutil.copy(ROOT / "docs/results.json", tmp_path)
+    assert publish(tmp_path).returncode == 0
+    assert (tmp_path / "results.md").read_text() == (ROOT / "docs/results.md").read_text()
+    assert (tmp_path / "grid.png").stat().st_size > 0
+
+
+def test_a_new_run_is_published_if_it_can_be_traced(tmp_path: Path) -> None:
+    shutil.copy(ROOT / "docs/results.json", tmp_path)
+    (lengths := tmp_path / "chat.txt").write_text("70\n")
+    compare(tmp_path / "new", f"--lengths {lengths} --cache bf16 --page-size 64 --commit abc123")
+    run = json.loads((path := tmp_path / "new/results.json").read_text())
+    (ours,) = run["results"]
+    ours["microseconds"] = 20.04
+    run["results"] += [ours | {"library": "x", "microseconds": 9}, ours | {"library": "y", "microseconds": None}]
+
+    for change, message in (
+        ({"commit": "abc123-dirty"}, "it names no clean commit"),
+        ({"results": [ours | {"failure": "wrong output"}]}, "mla failed in it"),
+    ):
+        path.write_text(json.dumps(run | change))
+        assert message in publish(tmp_path, "--add", path).stderr
+    path.write_text(json.dumps(run))
+    assert "no run holds the grid" in publish(tmp_path, path).stderr
+    assert not (tmp_path / "results.md").exists()
+
+    assert publish(tmp_path, "--add", path).returncode == 0
+    before, added = (tmp_path / "results.md").read_text().split("\n## CPU, 16 heads\n")
+    assert before == (ROOT / "docs/results.md").read_text()
+    assert "commit abc123" in added
+    assert "\npython bench/compare.py --lengths chat.txt --cache bf16 --page-size 64 --replays=1\n" in added
+    assert added.endswith("| Shape | bf16 `mla` | bf16 peer |\n|---|--:|--:|\n| chat | 20.0 | **9.0** |\n")
