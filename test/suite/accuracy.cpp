@@ -201,6 +201,25 @@ TEST_P(WideRange, HugeAndTinyValues) {
   }
 }
 
+TEST_P(WideRange, ScalesAtTheEndsOfTheirRange) {
+  // The stored values are N(0,1), and sm_scale undoes both scales.
+  const auto times = [](int power, std::span<float> values) {
+    for (float& value : values) value = std::ldexp(value, power);
+  };
+  for (const int of_q : {30, -30}) {
+    for (const int of_cache : {30, -30}) {
+      EXPECT_TRUE(make({.lengths = {70},
+                        .sm_scale = std::ldexp(0.1F, -of_q - of_cache),
+                        .q_scale = std::ldexp(1.0F, of_q),
+                        .cache_scale = std::ldexp(1.0F, of_cache),
+                        .edit_query = [=](int, int, int, std::span<float> values) { times(of_q, values); },
+                        .edit_row = [=](int, int, std::span<float> values) { times(of_cache, values); }})
+                      .decodes_right())
+          << "2^" << of_q << " and 2^" << of_cache;
+    }
+  }
+}
+
 /// Code number `index`, or 0 in place of a NaN.
 std::uint8_t finite_code(number type, int index) {
   return std::isnan(value_of(type, index % 256)) ? 0 : static_cast<std::uint8_t>(index);
