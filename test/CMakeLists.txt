@@ -11,7 +11,7 @@ target_link_libraries(mla_test_support PUBLIC mla::mla GTest::gtest_main PRIVATE
 # The shared suite, compiled once for all back ends. Its time goes into the support library and the kernels.
 add_library(mla_suite OBJECT suite/accuracy.cpp suite/calls.cpp suite/corruption.cpp suite/errors.cpp
                              suite/faults.cpp suite/features.cpp suite/load.cpp suite/properties.cpp
-                             suite/schedules.cpp suite/shapes.cpp suite/suite.cpp)
+                             suite/schedules.cpp suite/shapes.cpp suite/suite.cpp suite/two_caches.cpp)
 target_link_libraries(mla_suite PUBLIC mla_test_support PRIVATE mla_warnings)
 target_compile_options(mla_suite PRIVATE -O0)
 set_target_properties(mla_suite PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
@@ -46,6 +46,11 @@ endfunction()
 # Sets <variable> to the lines that instantiate one config, whose values are the other arguments.
 function(mla_instance_of variable)
   set(values ${ARGN})
+  if(values MATCHES "\\+([a-z0-9_]+)")
+    list(APPEND fields EXTRA)
+    list(APPEND values ${CMAKE_MATCH_1})
+    list(TRANSFORM values REPLACE "\\+.*" "")
+  endif()
   list(GET values 2 cache)
   if(EXISTS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/formats/${cache}.hpp)
     list(APPEND fields OWN_FORMAT)
@@ -72,7 +77,7 @@ function(mla_add_suite target backend)
     if(backend STREQUAL "cuda")
       # All but those whose kernels the audit compiles, give or take a constant or the table.
       list(FILTER configs EXCLUDE REGEX
-           "^(bf16_list|fn_table|fnuz_list|fn_q_fast|mxfp4_list|v32_sparse|v32_wide|v4_positions) ")
+           "^(bf16_list|fn_table|fnuz_list|fn_q_fast|mxfp4_list|v32_sparse|v32_wide|v4_positions|v4_both|v41_sparse) ")
     else()
       # The simulator runs them all. These have what the audit lacks: a cap, a window, positions and a user's format.
       list(FILTER configs INCLUDE REGEX "^(mxfp4_table|window_list|v4_positions|int8_list) ")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from mla import _ops
-from mla._checks import FP8, HALF, INDICES, as_scale, expect_choice, expect_dtype, expect_pair, expect_tensor
+from mla import _configs, _ops
+from mla._checks import FP8, HALF, INDICES, STORED, as_scale, expect_choice, expect_dtype, expect_pair, expect_tensor
 from mla._views import BlockTable, Cache, ContextShard, PageList, Rotary, Tile, TopK
 
 Query = Tensor | tuple[Tensor, Tensor]
@@ -100,7 +100,9 @@ def decode(
         window: a query token sees only its last so many tokens, itself included. The table's entries for pages
             that no query token sees may be stale. Needs `causal`, and goes with neither TopK nor a shard.
         extra: a second (cache, pages) of the same widths and any format. One softmax spans the tokens of both.
-            `window` applies to the first alone. It takes two decodes and a merge.
+            `window` applies to the first alone. Two lists of slots take no more launches than one, if the caches
+            have the same `scale` tensor or none, and one format or those of one model (docs/python.md).
+            Anything else takes two decodes and a merge.
         tile: a GPU tile shape other than the library's choice.
         lse_base: "e" or "2".
         out: where to write the output. It may be bf16, fp16 or float32 whatever q is, and must not overlap an input.
@@ -111,13 +113,19 @@ def decode(
         out, [tokens, heads, latent], and on request lse, float32 [tokens, heads]. A row that sees no token
         gets 0 and -inf.
     """
-    if extra is not None:
+    extra_format = ""
+    extra_values: tuple[Tensor | None, ...] = ()
+    if extra is not None and _is_one_call(q, cache, pages, extra, shard) and isinstance(extra[1], TopK):
+        extra_format, extra_values = extra[0].format, (*extra[0]._tensors, *extra[1][:2])
+    elif extra is not None:
         both: _Options = {
             "qo_indptr": qo_indptr, "causal": causal, "q_scale": q_scale, "num_splits": num_splits,
             "precision": precision, "batch_invariant": batch_invariant, "logit_cap": logit_cap,
-            "shard": shard, "tile": tile, "lse_base": lse_base,
+            "shard": shard, "tile": tile, "lse_base": lse_base, "_only_validate": _only_validate,
         }  # fmt: skip
         outs, lses = _decode_each(q, (cache, pages), extra, sm_scale, window, both)
+        if _only_validate:
+            return outs
         if out is None:
             first = _query_parts(q)[0]
             out = outs.new_empty(outs.shape[1:], dtype=_ops.output_type(first.dtype, cache.format))
@@ -148,7 +156,7 @@ def decode(
 
     options = (
         paging, requests, batch_invariant, tile, precision,
-        bool(logit_cap), window is not None, bool(interleave != 1), sinks_on_shard,
+        bool(logit_cap), window is not None, bool(interleave != 1), sinks_on_shard, extra_format,
     )  # fmt: skip
     if type(first) is Tensor and not _ops.is_tracing():
         kernel = _ops.decode_kernel(first.device, shape, first.dtype, output, cache._layout, options)
@@ -162,7 +170,7 @@ def decode(
     # The one description of a call, as csrc/decode.hpp reads it: tensors to read, then to write, then numbers.
     values = (
         first, q_rope, q_scale, rows, rope_rows, block_scales, scale,
-        table, second_table, third_table, fourth_table, qo_indptr, shard_lengths, sinks,
+        table, second_table, third_table, fourth_table, qo_indptr, shard_lengths, sinks, *extra_values,
         out, lse,
         rank, ranks, interleave, window or 0, sm_scale, logit_cap or 0.0, causal,
         num_splits or 0, batch_invariant, base_two, _only_validate,
@@ -172,18 +180,32 @@ def decode(
     return (out, lse) if return_lse and lse is not None else out
 
 
-def _decode_each(
-    q: Query, main: tuple[Cache, Pages], extra: object, sm_scale: float, window: int | None, options: _Options
-) -> tuple[Tensor, Tensor]:
-    """The outputs and LSEs over two caches, in float32, so that only their merge rounds."""
+def _is_one_call(q: Query, cache: Cache, pages: Pages, extra: object, shard: ContextShard | None) -> bool:
+    """Checks `extra`, and returns whether one kernel reads it beside the first cache."""
     if not isinstance(extra, (tuple, list)) or len(extra) != 2 or not isinstance(extra[0], Cache):
         raise TypeError(f"extra: expected an (mla.Cache, pages) pair, got {type(extra).__name__}")
-    if options["shard"] is not None:
+    if shard is not None:
         raise ValueError("shard: expected None with extra, since it describes the tokens of one cache")
-    _expect_cache(main[0])
-    ours, theirs = ((cache.latent, cache.rope) for cache in (main[0], extra[0]))
+    _expect_cache(cache)
+    ours, theirs = cache._layout[1:3], extra[0]._layout[1:3]
     if ours != theirs:
         raise ValueError(f"extra: expected a cache with the latent and rope widths of the first, {ours}, got {theirs}")
+    return (
+        all(isinstance(own, TopK) and own.table is None and own.requests is None for own in (pages, extra[1]))
+        and cache._tensors[3] is extra[0]._tensors[3]
+        and _configs.joins(STORED.get(_query_parts(q)[0].dtype, ""), cache.format, extra[0].format)
+    )
+
+
+def _decode_each(
+    q: Query,
+    main: tuple[Cache, Pages],
+    extra: tuple[Cache, Pages],
+    sm_scale: float,
+    window: int | None,
+    options: _Options,
+) -> tuple[Tensor, Tensor]:
+    """The outputs and LSEs over two caches, in float32, so that only their merge rounds."""
     first = _query_parts(q)[0]
     outs = first.new_empty((2, *first.shape[:2], main[0].latent), dtype=torch.float32)
     lses = outs.new_empty(outs.shape[:3])
@@ -204,6 +226,7 @@ def validate(
     batch_invariant: bool = False,
     shard: ContextShard | None = None,
     window: int | None = None,
+    extra: tuple[Cache, Pages] | None = None,
 ) -> None:
     """Reads the tables, waiting for the stream, and raises a ValueError that names the first corrupt entry.
 
@@ -223,6 +246,7 @@ def validate(
         batch_invariant=batch_invariant,
         shard=shard,
         window=window,
+        extra=extra,
         _only_validate=True,
     )
 
@@ -324,6 +348,50 @@ def quantize(
     dynamic = input.new_empty((1,), dtype=torch.float32)
     _ops.quantize(input, out, None, dynamic)
     return out, dynamic
+
+
+def quantize_output(
+    input: Tensor,
+    rotary: Rotary | None,
+    *,
+    groups: int = 1,
+    block: int = 128,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    out: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Prepares the attention output of DeepSeek V4 or V4.1 for its projection, and returns (fp8 values, scales).
+
+    It turns each head's last 64 values back by their token's position. A block's scale is then the least power of
+    two that takes its largest magnitude, or 1e-10 if that is more, to at most 448, or in e4m3fnuz to 224.
+
+    Args:
+        input: [tokens, heads, 512]: bf16, fp16 or float32.
+        rotary: what turned q, or None to turn nothing.
+        groups: of neighbouring heads, which the projection takes as one row of `width` = heads / groups * 512.
+        block: values that share a scale: 128 as in V4, or 32 as in V4.1.
+        dtype: torch.float8_e4m3fn or torch.float8_e4m3fnuz.
+        out: where to write the values, [tokens, groups, width]. In a new one each group is contiguous.
+        scales: where to write the scales, float32 [tokens, groups, width / block]. In a new one the tokens are the
+            fastest dimension, padded to a multiple of 4 as DeepGEMM wants them.
+    """
+    tokens, heads, _ = expect_tensor("input", input, "tokens", "heads", "512").shape
+    expect_dtype("dtype", dtype, FP8)
+    expect_choice("block", block, (32, 128))
+    if not isinstance(groups, (int, Integral)):
+        raise TypeError(f"groups: expected an integer, got {type(groups).__name__}")
+    if groups < 1 or heads % groups:
+        raise ValueError(f"groups: expected a divisor of the {heads} heads, got {groups}")
+    width = heads // groups * 512
+    if out is None:
+        out = input.new_empty((groups, tokens, width), dtype=dtype).transpose(0, 1)
+    expect_dtype("out", expect_tensor("out", out).dtype, (dtype,))
+    if scales is None:
+        padded = input.new_empty((groups, width // block, (tokens + 3) // 4 * 4), dtype=torch.float32)
+        scales = padded[..., :tokens].permute(2, 0, 1)
+    turn = (None, None, None, False) if rotary is None else _turn(rotary)
+    _ops.quantize_output(input, groups, block, out, expect_tensor("scales", scales), *turn)
+    return out, scales
 
 
 def _tables(cache: Cache, pages: Pages) -> tuple[str, int, Tensor, Tensor | None, Tensor | None, Tensor | None]:

@@ -50,6 +50,11 @@ class Config:
         return " ".join(words)
 
 
+def joins(query: str, cache: str, extra: str) -> bool:
+    """Whether one kernel reads top-k lists of both formats, as check/decode.hpp has it."""
+    return cache == extra or (query != "fp16" and (cache, extra) in (("ds_v4_fnuz", "ds_v4"), ("ds_v41", "ds_v41_fp4")))
+
+
 @dataclass(frozen=True)
 class Decode(Config):
     operation = "decode"
@@ -69,6 +74,8 @@ class Decode(Config):
     window: bool = False
     interleaved: bool = False
     """Whether a shard's interleave may be above 1."""
+    extra: str = ""
+    """The format of a second cache, if `joins` allows it."""
 
     def __post_init__(self) -> None:
         """Drops what the target would not gain from, so that such configs share one build."""
@@ -90,6 +97,7 @@ class Decode(Config):
             f"static constexpr bool logit_cap = {str(self.logit_cap).lower()}",
             f"static constexpr bool sliding_window = {str(self.window).lower()}",
             f"static constexpr int shard_interleave = {_cpp_size(DYNAMIC if self.interleaved else 1)}",
+            *([f"using extra_cache = {_cpp_type(self.extra)}"] if self.extra else []),
             *self._tiles(),
         ]
 
@@ -176,6 +184,16 @@ class Quantize(Config):
 
     def template_arguments(self) -> list[str]:
         return [_cpp_type(self.input), _cpp_type(self.cache)]
+
+
+@dataclass(frozen=True)
+class QuantizeOutput(Config):
+    operation = "quantize_output"
+    input: str
+    codes: str = "fp8_e4m3fn"
+
+    def template_arguments(self) -> list[str]:
+        return [_cpp_type(self.input), _cpp_type(self.codes)]
 
 
 @dataclass(frozen=True)

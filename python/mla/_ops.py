@@ -19,8 +19,8 @@ from mla._checks import FP8, HALF, MAX_HEADS, STORED, UNQUANTIZED, as_int32, exp
 
 CacheLayout = tuple[str, int, int, int]  # format, latent, rope, page size
 # Paging, requests, batch invariance, tile, precision; whether there is a logit cap, a window, an interleave,
-# and sinks with a shard.
-DecodeOptions = tuple[str, int, bool, tuple[int, ...] | None, str, bool, bool, bool, bool]
+# and sinks with a shard; the format of a second cache, or "".
+DecodeOptions = tuple[str, int, bool, tuple[int, ...] | None, str, bool, bool, bool, bool, str]
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides, dtype
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 _Function = TypeVar("_Function", bound=Callable[..., None])
@@ -108,7 +108,7 @@ def decode_kernel(
     options: DecodeOptions,
 ) -> DecodeKernel:
     """All that follows from the shapes, types and options, worked out once."""
-    paging, requests, batch_invariant, tile, precision, logit_cap, window, interleaved, sinks_on_shard = options
+    paging, requests, batch_invariant, tile, precision, logit_cap, window, interleaved, sinks_on_shard, extra = options
     name, latent, rope, page_size = cache
     same_as_cache = {dtype: half for dtype, half in HALF.items() if half == name}
     expect_dtype("q", query, (same_as_cache or HALF) | FP8)
@@ -130,7 +130,7 @@ def decode_kernel(
         shape, rows = (tile[0], tile[1] or rows, tile[2], tile[3]), 0
     types = (STORED[query], name, UNQUANTIZED[output], paging)
     sizes = (latent, rope, heads, page_size)
-    config = _configs.Decode(target, *types, *sizes, shape, precision, logit_cap, rows, window, interleaved)
+    config = _configs.Decode(target, *types, *sizes, shape, precision, logit_cap, rows, window, interleaved, extra)
     run = _load(config)
     dense = not paging.startswith("top_k")
     if batch_invariant and rows and dense and rows < (tallest := _jit.kernel_rows(1, 1, MAX_HEADS, False)):
@@ -176,11 +176,12 @@ def decode(
     window: bool,
     interleaved: bool,
     sinks_on_shard: bool,
+    extra: str,
 ) -> None:
     """Passes on a call's values, of which it knows only that q comes first. The other arguments choose the kernel."""
     q = cast(Tensor, inputs[0])
     flags = (logit_cap, window, interleaved, sinks_on_shard)
-    options = (paging, requests, batch_invariant, tuple(tile) if tile else None, precision, *flags)
+    options = (paging, requests, batch_invariant, tuple(tile) if tile else None, precision, *flags, extra)
     run = decode_kernel(q.device, q.shape, q.dtype, out.dtype, (cache, latent, rope, page_size), options).run
     values = (*inputs, out, lse, *numbers)
     if run(*values):
@@ -275,3 +276,26 @@ def _quantize_function(device: torch.device, dtype: torch.dtype, output: torch.d
 @_operator("out", "dynamic_scale")
 def quantize(values: Tensor, out: Tensor, scale: Tensor | None, dynamic_scale: Tensor | None) -> None:
     _quantize_function(values.device, values.dtype, out.dtype)(values, out, scale, dynamic_scale)
+
+
+@functools.cache
+def _quantize_output_function(device: torch.device, dtype: torch.dtype, output: torch.dtype) -> Callable[..., None]:
+    expect_dtype("input", dtype, UNQUANTIZED)
+    return _jit.load(_configs.QuantizeOutput(_jit.target_of(device), UNQUANTIZED[dtype], FP8[output]))
+
+
+@_operator("out", "scales")
+def quantize_output(
+    values: Tensor,
+    groups: int,
+    block: int,
+    out: Tensor,
+    scales: Tensor,
+    positions: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+) -> None:
+    _quantize_output_function(values.device, values.dtype, out.dtype)(
+        values, groups, block, out, scales, positions, cos, sin, interleaved
+    )

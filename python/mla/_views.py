@@ -258,7 +258,7 @@ class ContextShard(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """RoPE for `append`. `positions` is [tokens]; `cos` and `sin` are [positions, rope / 2], best float32."""
+    """RoPE's angles. `positions` is [tokens]; `cos` and `sin` are [positions, rope / 2], best float32."""
 
     positions: Tensor
     cos: Tensor

@@ -34,18 +34,21 @@ from mla._configs import (
     KernelRows,
     Merge,
     Quantize,
+    QuantizeOutput,
     SelectTokens,
+    joins,
 )
 from mla._layer import PAGE_SIZE, Layer
 
 __all__: list[str] = []
 
 _OPERATIONS = ("decode", "append", "merge", "quantize")
-_ONLY_IF_NAMED = ("gather", "select_tokens", "append_keys")
+_ONLY_IF_NAMED = ("gather", "quantize_output", "select_tokens", "append_keys")
 _WHOLE_ROWS = ("ds_v4", "ds_v4_fnuz", "ds_v41", "ds_v41_fp4")  # these have one width
+_FORMATS = (*STORED.values(), "mxfp4", "ds_v32", *_WHOLE_ROWS)
 _SET_BY_MODEL = (
     "operations output input paging latent rope heads query_tokens rows tile precision logit_cap window interleaved "
-    "float_parts keys index_heads"
+    "extra codes float_parts keys index_heads"
 )
 _CHOICE = KernelRows("cpu")  # comes with any decode on a GPU
 
@@ -84,7 +87,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help=f"any of {', '.join(_OPERATIONS)}, which is the default, and {', '.join(_ONLY_IF_NAMED)}",
     )
     several("--target", required=True, choices=("cpu", *GPU_TARGETS))
-    several("--cache", default=["bf16"], choices=(*STORED.values(), "mxfp4", "ds_v32", *_WHOLE_ROWS))
+    several("--cache", default=["bf16"], choices=_FORMATS)
     several("--query", choices=STORED.values(), help="by default, fp16 over an fp16 cache and otherwise bf16")
     several("--output", choices=UNQUANTIZED.values(), help="of decode, merge and gather; by default, as mla.decode's")
     several(
@@ -104,6 +107,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--logit-cap", action="store_true", help="for calls with a logit cap")
     add("--window", action="store_true", help="for calls with a sliding window")
     add("--interleaved", action="store_true", help="for shards with an interleave above 1")
+    several("--extra", default=[""], metavar="FORMAT", choices=_FORMATS, help="of a second cache behind top_k lists")
+    several("--codes", default=["fp8_e4m3fn"], choices=FP8.values(), help="what quantize_output writes")
     add("--float-parts", action="store_true", help="for merges of float32 parts into a 16-bit output")
     several("--keys", default=["fp8_e4m3fn"], choices=_select.KEY_BYTES, help="of select_tokens and append_keys")
     several("--index-heads", default=[64], type=int, choices=_select.HEADS, help="of select_tokens")
@@ -135,11 +140,13 @@ def _decode_configs(options: argparse.Namespace, *types: str, latent: int, rope:
     target, query, cache, output = types
     if query != cache and {query, cache} <= set(HALF.values()):
         return
-    for paging, heads, page_size, precision in itertools.product(
-        options.paging, options.heads or [DYNAMIC], options.page_size or [DYNAMIC], options.precision
+    for paging, heads, page_size, precision, extra in itertools.product(
+        options.paging, options.heads or [DYNAMIC], options.page_size or [DYNAMIC], options.precision, options.extra
     ):
+        if extra and not (paging == "top_k" and joins(query, cache, extra)):
+            raise ValueError(f"--extra {extra}: no kernel reads it beside {cache} with {paging} and a {query} query")
         sparse = paging.startswith("top_k")
-        masks = (options.window and not sparse, options.interleaved)
+        masks = (options.window and not sparse, options.interleaved, extra)
         for tile, rows in _kernels(options, target, heads, sparse):
             sizes = (latent, rope, heads, page_size)
             yield Decode(target, query, cache, output, paging, *sizes, tile, precision, options.logit_cap, rows, *masks)
@@ -184,6 +191,7 @@ def _all_operations(options: argparse.Namespace) -> Iterator[Config]:
                 yield Gather(target, output, cache, latent, rope)
                 for source in options.input or [output]:
                     yield Append(target, source, cache, latent, rope)
+                    yield from (QuantizeOutput(target, source, codes) for codes in options.codes)
                     yield from (Quantize(target, source, to) for to in (query, cache) if to in FP8.values())
 
 

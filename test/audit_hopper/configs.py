@@ -28,6 +28,11 @@ CONFIGS |= {
     "static constexpr tile sm_90a_tile{.rows = 16};"
     for cache, paging in (("ds_v4", "top_k_positions"), ("ds_v41", "top_k"), ("ds_v41_fp4", "top_k"))
 }
+CONFIGS |= {
+    f"{cache}-and-{extra}-{rows}": f"using cache = {cache}; using extra_cache = {extra}; using paging = top_k; "
+    f"static constexpr int rope = 0; static constexpr tile sm_90a_tile{{.rows = {rows}}};"
+    for cache, extra, rows in (("ds_v4_fnuz", "ds_v4", 16), ("ds_v41", "ds_v41_fp4", 64))
+}
 
 # The indexer's keys and heads.
 INDEXERS = {"indexer-fp8": ("fp8_e4m3fn", 64), "indexer-fp8_fnuz": ("fp8_e4m3fnuz", 32), "indexer-mxfp4": ("mxfp4", 16)}

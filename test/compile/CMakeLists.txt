@@ -72,6 +72,8 @@ impossible(page_size cpu "${int} page_size = 0" "Config::page_size must be mla::
 impossible(splits cpu "${int} splits = 1025" "Config::splits must be mla::dynamic, mla::automatic or from 1 to 1024")
 impossible(v4_rope cpu "using cache = ds_v4" "needs Config::latent = 512 and Config::rope = 0")
 impossible(sparse_window cpu "using paging = top_k; static constexpr bool sliding_window = true" "Config::sliding_window needs")
+impossible(extra_dense cpu "using extra_cache = bf16" "Config::extra_cache needs top_k paging")
+impossible(extra_format cpu "using paging = top_k; using extra_cache = ds_v32" "Config::extra_cache must be void")
 impossible(interleave cpu "${int} shard_interleave = 0" "Config::shard_interleave must be mla::dynamic or at least 1")
 
 # Formats that no back end reads.

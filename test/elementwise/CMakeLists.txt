@@ -1,5 +1,6 @@
 # quantize, append, gather and merge. The tests are compiled once; entry_points.cpp binds them to a back end.
-add_library(mla_elementwise_tests OBJECT append.cpp assertions.cpp decoding.cpp gather.cpp merge.cpp numbers.cpp quantize.cpp)
+add_library(mla_elementwise_tests OBJECT append.cpp assertions.cpp decoding.cpp gather.cpp merge.cpp numbers.cpp quantize.cpp
+                                         quantize_output.cpp)
 target_link_libraries(mla_elementwise_tests PUBLIC mla_test_support PRIVATE mla_warnings)
 target_compile_options(mla_elementwise_tests PRIVATE -O0)
 

@@ -29,6 +29,11 @@ status enqueue(const quantize_args<In, Out>& args, const backend::stream& queue)
   return api::quantize(args, where(queue));
 }
 
+template <class In, class Out>
+status enqueue(const quantize_output_args<In, Out>& args, const backend::stream& queue) {
+  return api::quantize_output(args, where(queue));
+}
+
 template <class Config, class Input>
 status enqueue(const append_args<Config, Input>& args, const backend::stream& queue) {
   return api::append(args, where(queue));
@@ -52,6 +57,9 @@ template status enqueue(const quantize_args<bf16, fp8_e4m3fn>&, const backend::s
 template status enqueue(const quantize_args<fp16, fp8_e4m3fnuz>&, const backend::stream&);
 template status enqueue(const quantize_args<float, fp8_e4m3fn>&, const backend::stream&);
 template status enqueue(const quantize_args<float, fp8_e4m3fnuz>&, const backend::stream&);
+
+template status enqueue(const quantize_output_args<bf16, fp8_e4m3fn>&, const backend::stream&);
+template status enqueue(const quantize_output_args<float, fp8_e4m3fnuz>&, const backend::stream&);
 
 template status enqueue(const append_args<row_config<bf16>, float>&, const backend::stream&);
 template status enqueue(const append_args<row_config<fp16, 256, 64>, float>&, const backend::stream&);

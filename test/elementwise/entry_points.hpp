@@ -27,6 +27,9 @@ status size_workspace(const quantize_args<In, Out>& args, std::size_t& bytes);
 template <class In, class Out>
 status enqueue(const quantize_args<In, Out>& args, const backend::stream& queue);
 
+template <class In, class Out>
+status enqueue(const quantize_output_args<In, Out>& args, const backend::stream& queue);
+
 template <class Config, class Input>
 status enqueue(const append_args<Config, Input>& args, const backend::stream& queue);
 

@@ -242,9 +242,12 @@ def two_caches(first, second):
     return q, (window, lists[0]), (compressed, lists[1]), sinks, *map(torch.cat, zip(*wanted, strict=True))
 
 
-@pytest.mark.parametrize(("first", "second"), [("v4", "v4"), ("v41", "v41_fp4")])
-def test_one_softmax_spans_two_caches(first, second):
+@pytest.mark.parametrize(("first", "second"), [("v4", "v4"), ("v41", "v41_fp4"), ("v4", "v41")])
+def test_one_softmax_spans_two_caches(first, second, monkeypatch):
     q, window, extra, sinks, wanted, wanted_lse = two_caches(first, second)
+    if (first, second) != ("v4", "v41"):  # which no model has, and no kernel reads together
+        monkeypatch.delattr("mla._ops.merge")
+    mla.validate(q, *window, extra=extra)
     out, lse = mla.decode(q, *window, extra=extra, sm_scale=SM_SCALE, sinks=sinks, return_lse=True)
     assert out.dtype == q.dtype
     assert_close(out, wanted, lse, wanted_lse)
@@ -254,6 +257,9 @@ def test_one_softmax_spans_two_caches(first, second):
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(q, torch.empty_like(out)), out)
+    extra[1].slots[0, 4] = 200
+    with pytest.raises(ValueError, match=r"pages.slots\[4\] of request 0: must be -1 or name a row"):
+        mla.validate(q, *window, extra=extra)
 
 
 def test_a_second_cache_that_does_not_suit_is_refused():
@@ -262,8 +268,53 @@ def test_a_second_cache_that_does_not_suit_is_refused():
         mla.decode(q, *window, extra=extra[0], sm_scale=SM_SCALE)
     with pytest.raises(ValueError, match=r"extra: .* \(512, 0\), got \(512, 64\)"):
         mla.decode(q, *window, extra=(mla.Cache(randn(1, 1, 576)), extra[1]), sm_scale=SM_SCALE)
+    with pytest.raises(ValueError, match=r"extra.pages.slots: expected shape \[3, \*\]"):
+        mla.decode(q, *window, extra=(extra[0], mla.TopK(extra[1].slots[:2])), sm_scale=SM_SCALE)
     with pytest.raises(ValueError, match="shard: expected None with extra"):
         mla.decode(q, *window, extra=extra, sm_scale=SM_SCALE, shard=mla.ContextShard(0, 2, ints([1, 1, 1])))
+
+
+def test_two_caches_may_have_different_scales():
+    q, (window, near), (compressed, far), *_ = two_caches("v4", "v4")
+    doubled = mla.Cache.ds_v4(compressed._tensors[0], scale=2.0)
+    near.lengths.zero_()
+    out = mla.decode(q, window, near, extra=(doubled, far), sm_scale=SM_SCALE)
+    seen = mla.gather(doubled, far.slots[0, :77][far.slots[0, :77] >= 0])
+    assert_close(out[:1], attend(q[:1], seen, SM_SCALE, causal=False)[0])
+
+
+@pytest.mark.parametrize(("groups", "block"), [(2, 128), (1, 32)])
+def test_the_output_is_turned_back_and_quantised_for_the_projection(groups, block):
+    # Quarter turns are exact, so the bytes are too.
+    values, quarters = uneven(5, 4, spread=9), torch.randint(4, (7, 32), device=DEVICE)
+    turns = torch.tensor([1, 1j, -1, -1j], device=DEVICE)[quarters]
+    table, positions = torch.cat([turns.real, turns.imag], 1), ints([6, 0, 3, 3, 1])
+    turned = torch.view_as_complex(values[..., 448:].float().unflatten(2, (32, 2))) * turns[positions, None]
+    given = torch.cat([values[..., :448], torch.view_as_real(turned).flatten(2).bfloat16()], 2)
+    wanted_codes, wanted_scales, _ = under_powers_of_two(values.view(5, groups, -1), block)
+
+    def step(given):
+        rotary = mla.Rotary(positions, table[:, :32], table[:, 32:], "interleaved")
+        return mla.quantize_output(given, rotary, groups=groups, block=block)
+
+    for call in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        codes, scales = call(given)
+        assert torch.equal(as_bytes(codes), wanted_codes)
+        assert torch.equal(scales, (wanted_scales.float() - 127).exp2())
+        assert codes.transpose(0, 1).is_contiguous()
+        assert scales.stride()[::2] == (1, 8)
+
+
+def test_quantize_output_refuses_what_does_not_suit():
+    values = uneven(2, 4)
+    for options, message in [
+        ({"groups": 3}, "groups: expected a divisor of the 4 heads, got 3"),
+        ({"block": 64}, "block: expected 32 or 128, got 64"),
+        ({"out": blank(2, 4, 512, dtype=FN)}, r"out: expected shape \[2, 1, 2048\]"),
+        ({"scales": torch.zeros(1, device=DEVICE).expand(2, 1, 16)}, "scales: must have strides that keep"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mla.quantize_output(values, None, **options)
 
 
 def test_flash_mlas_call_for_v4():

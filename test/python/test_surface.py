@@ -108,6 +108,9 @@ SIGNATURES |= {
     "mla:IndexKeys.mxfp4": lambda rows: ...,
     "mla:IndexKeys.append": lambda self, values, slots: ...,
 }
+SIGNATURES |= {
+    "mla:quantize_output": lambda input, rotary, *, groups=1, block=128, dtype=torch.float8_e4m3fn, out=None: ...,
+}
 TRTLLM = ("trtllm_batch_decode_with_kv_cache_mla", "trtllm_batch_decode_sparse_mla_dsv4")
 DROP_INS["aiter.mla"] += ("get_meta_param", "mla_prefill_fwd", "mla_decode_fwd_v4_nm", "mla_decode_fwd_v4_nm_ps")
 DROP_INS["flash_mla"] += ("flash_mla_sparse_fwd", "flash_mla_with_kvcache_fp8")

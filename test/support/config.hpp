@@ -46,6 +46,17 @@ struct plane {
   }
 };
 
+/// decode_args::extra. Its scale is the first cache's.
+struct extra_arguments {
+  plane latent;
+  plane rope;
+  plane block_scales;
+  int pages = 0;
+  int page_size = 1;
+  mla::top_k top_k;
+  bool drops_scale = false;
+};
+
 /// decode_args of any config. Only the config's own kind of table is used.
 struct arguments {
   int batch = 0;
@@ -80,6 +91,7 @@ struct arguments {
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   int window = 0;
+  extra_arguments extra;
 };
 
 /// One of the up to three parts of a row.
@@ -129,6 +141,7 @@ struct config {
   status (*call)(entry which, const arguments& args, const backend::stream& queue);
   status (*workspace_size)(const arguments& args, std::size_t& bytes);
   detail::oracle::call (*for_reference)(const arguments& args);
+  std::optional<format> extra_cache{};
 
   [[nodiscard]] int width() const { return latent + rope; }
   [[nodiscard]] bool block_scaled() const { return cache_row.parts.scales.bytes > 0; }

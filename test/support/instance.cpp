@@ -42,6 +42,9 @@ struct TEST_NAME : default_config {
   static constexpr bool logit_cap = TEST_LOGIT_CAP;
   static constexpr bool sliding_window = TEST_ANY_MASK;
   static constexpr int shard_interleave = sliding_window ? dynamic : 1;
+#ifdef TEST_EXTRA
+  using extra_cache = TEST_EXTRA;
+#endif
   static constexpr tile gfx942_tile{TEST_TOKENS, TEST_ROWS, TEST_WAVES, TEST_STAGES};
   static constexpr tile gfx950_tile = gfx942_tile;
   static constexpr tile sm_90a_tile{.rows = TEST_ROWS, .stages = TEST_STAGES == automatic ? automatic : 2};
@@ -86,6 +89,15 @@ decode_args<this_config> typed(const arguments& from) {
   to.workspace = from.workspace;
   to.workspace_bytes = from.workspace_bytes;
   to.window = from.window;
+#ifdef TEST_EXTRA
+  assign(to.extra.cache.latent, from.extra.latent);
+  assign(to.extra.cache.rope, from.extra.rope);
+  assign(to.extra.cache.block_scales, from.extra.block_scales);
+  to.extra.cache.pages = from.extra.pages;
+  to.extra.cache.page_size = from.extra.page_size;
+  to.extra.cache.scale = from.extra.drops_scale ? nullptr : from.cache_scale;
+  to.extra.pages = from.extra.top_k;
+#endif
   return to;
 }
 
@@ -127,6 +139,11 @@ bool enrol() noexcept {
   constexpr format cache = format::TEST_CACHE;
   const row_format cache_row = describe_shipped(cache, this_config::latent, this_config::rope);
 #endif
+#ifdef TEST_EXTRA
+  constexpr format extra_cache = format::TEST_EXTRA;
+#else
+  constexpr std::nullopt_t extra_cache = std::nullopt;
+#endif
   static const config entry_points{TEST_STRING(TEST_NAME),
                                    format::TEST_QUERY,
                                    cache,
@@ -144,7 +161,8 @@ bool enrol() noexcept {
                                    known_type<detail::row_layout<this_config>::latent_type>(),
                                    call,
                                    size_workspace,
-                                   for_reference};
+                                   for_reference,
+                                   extra_cache};
   configs().push_back(&entry_points);
   return true;
 }

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -99,6 +100,10 @@ class problem {
   /// Rewrites the host's tables for lengths of at most the spec's.
   void set_lengths(const std::vector<int>& shorter);
 
+  /// For a config with a second cache: fills that, and its lists, as another problem with the same query
+  /// tokens would its first. Returns that problem, whose tables a test may edit.
+  problem& add_extra(test::spec spec);
+
   /// Upload, decode, download and judge: all that most tests need.
   [[nodiscard]] testing::AssertionResult decodes_right();
 
@@ -158,6 +163,8 @@ class problem {
   std::deque<buffer> outputs_;  // out, then lse
   scratch workspace_{0};
   backend::stream stream_;
+  std::unique_ptr<test::config> extra_config_;
+  std::unique_ptr<problem> extra_;
 };
 
 }  // namespace mla::test

@@ -98,6 +98,24 @@ problem::problem(const test::config& config, test::spec spec) : config_(&config)
   make_outputs();
 }
 
+problem& problem::add_extra(test::spec spec) {
+  if (!config_->extra_cache) throw std::invalid_argument("the config has no second cache");
+  extra_config_ = std::make_unique<test::config>(*config_);
+  extra_config_->cache = *config_->extra_cache;
+  extra_config_->cache_row = describe_shipped(extra_config_->cache, config_->latent, config_->rope);
+  extra_config_->page_size = dynamic;
+  spec.seed += spec_.seed;
+  spec.cache_scale = spec_.cache_scale;
+  spec.heads = spec.splits = 1;  // its q and outputs go unused
+  extra_ = std::make_unique<problem>(*extra_config_, std::move(spec));
+  const arguments& own = extra_->args;
+  if (own.tokens != args.tokens) throw std::invalid_argument("the two specs differ in their query tokens");
+  args.extra = {own.latent, own.rope, own.block_scales, own.pages, own.page_size, own.top_k};
+  for (buffer& memory : extra_->values_) values_.push_back(std::move(memory));
+  for (buffer& memory : extra_->tables_) tables_.push_back(std::move(memory));
+  return *extra_;
+}
+
 void problem::deal_pages() {
   constexpr int spare_pages = 2;
   args.pages = spare_pages;

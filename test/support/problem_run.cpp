@@ -45,6 +45,9 @@ arguments problem::on_device() const {
   translate(to.block_table.table, to.block_table.lengths, to.top_k.slots, to.top_k.lengths);
   top_k_positions& sparse = to.top_k_positions;
   translate(sparse.positions, sparse.lengths, sparse.table, sparse.requests, to.shard.lengths);
+  extra_arguments& extra = to.extra;
+  translate(extra.latent.data, extra.rope.data, extra.block_scales.data, extra.top_k.slots,
+            extra.top_k.lengths);
   translate(to.out.data, to.lse, to.sinks);
   return to;
 }
@@ -100,7 +103,8 @@ AssertionResult problem::is_right(const std::vector<int>& requests) const {
     }
   }
   // The bound in the 2-norm is promised for N(0,1) values at the scales of real models.
-  const bool normal = !spec_.edit_query && !spec_.edit_row && std::abs(args.sm_scale) <= 0.1352F;
+  const bool normal = !spec_.edit_query && !spec_.edit_row && !(extra_ && extra_->spec_.edit_row) &&
+                      std::abs(args.sm_scale) <= 0.1352F;
   const reference::verdict verdict = detail::oracle::judge(
       config_->for_reference(args), normal ? reference::data::normal : reference::data::any, judged);
   if (verdict.ok()) return AssertionSuccess();

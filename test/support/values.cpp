@@ -121,7 +121,7 @@ row_parts parts_of(format type, int latent, int rope) {
       return {{4 * l, 4}, {4 * r, 4}, {}};
     case format::ds_v4:
     case format::ds_v4_fnuz:
-      return {{576, 1}, {}, {7, 1}};
+      return {{576, 1}, {}, {8, 1}};
     case format::ds_v41:
       return {{512, 1}, {}, {16, 1}};
     case format::ds_v41_fp4:

@@ -24,6 +24,23 @@ constexpr mla::top_k_positions named{.positions = nullptr,
                                      .requests = nullptr};
 static_assert(named.table_stride == 5 && mla::merge_args<float, mla::bf16>{}.width == 512);
 
+struct two_caches : mla::default_config {
+  using cache = mla::ds_v41;
+  using extra_cache = mla::ds_v41_fp4;
+  using paging = mla::top_k;
+  static constexpr int rope = 0;
+};
+static_assert(
+    mla::decode_args<two_caches>{.extra = {.cache = {.pages = 1}, .pages = {.k = 2}}}.extra.pages.k == 2);
+constexpr mla::quantize_output_args<mla::bf16, mla::fp8_e4m3fn> projected{
+    .tokens = 0,
+    .heads = 8,
+    .input = {},
+    .rotary = {},
+    .codes = {},
+    .scales = {.data = nullptr, .token_stride = 1, .group_stride = 2, .block_stride = 3}};
+static_assert(projected.groups == 1 && projected.block == 128);
+
 template <class Format>
 struct whole_rows : mla::default_config {
   using cache = Format;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 
 #include "mla/core/args.hpp"
@@ -46,6 +47,14 @@ constexpr auto check_config() {
                 "Config::paging must be page_list, block_table, top_k or top_k_positions.");
   static_assert(!Config::sliding_window || !paging_of<Config>::per_query_token,
                 "Config::sliding_window needs page_list or block_table: a sparse list is its own window.");
+  static_assert(!has_extra<Config> || std::is_same_v<typename Config::paging, top_k>,
+                "Config::extra_cache needs top_k paging: for other tables, merge the results of two calls.");
+  static_assert(
+      !has_extra<Config> || joins<typename Config::cache, typename Config::extra_cache>,
+      "Config::extra_cache must be void, Config::cache, ds_v4 beside ds_v4_fnuz, or ds_v41_fp4 beside "
+      "ds_v41.");
+  static_assert(!has_two_formats<Config> || !std::is_same_v<query, fp16>,
+                "Caches of two formats need a bf16 or fp8 query.");
   static_assert(Config::shard_interleave == dynamic || Config::shard_interleave >= 1,
                 "Config::shard_interleave must be mla::dynamic or at least 1.");
   static_assert(Config::heads == dynamic || (Config::heads >= 1 && Config::heads <= max_heads),
@@ -107,7 +116,7 @@ status check_cache(const cache_view<typename Config::cache, Access>& cache) {
       check_strides_set(cache.block_scales, has_scales ? std::int64_t{cache.pages} * cache.page_size : 0,
                         "cache.block_scales"),
       // Kernels load such scales by words.
-      require(!has_scales || !fp8_float<typename layout::scale_type> ||
+      require(!has_scales || value_row_of<typename Config::cache>.rotated == 0 ||
                   strides_are_multiples(cache.block_scales, cache.pages, cache.page_size, 4),
               "cache.block_scales", "must have strides that are multiples of 4 bytes"),
       check_array(cache.scale, false, "cache.scale"),
@@ -190,6 +199,35 @@ status check_window(const decode_args<Config>& args) {
   });
 }
 
+/// The second cache and its lists pass the checks of the first, and a failure then takes their name.
+inline status of_extra(status result) {
+  constexpr std::string_view prefix = "extra.";
+  for (const char* name :
+       {"extra.cache.pages", "extra.cache.page_size", "extra.cache.latent", "extra.cache.rope",
+        "extra.cache.block_scales", "extra.cache.scale", "extra.pages.slots", "extra.pages.k",
+        "extra.pages.stride", "extra.pages.lengths"}) {
+    if (std::string_view(name).substr(prefix.size()) == result.argument) result.argument = name;
+  }
+  return result;
+}
+
+template <class Config>
+status check_extra([[maybe_unused]] const decode_args<Config>& args) {
+  if constexpr (has_extra<Config>) {
+    const auto& [cache, pages] = args.extra;
+    return first_failure({
+        of_extra(check_cache<extra_config<Config>>(cache)),
+        of_extra(paging_of<Config>::check(pages, args.batch)),
+        require(cache.scale == args.cache.scale, "extra.cache.scale",
+                "must be the same pointer as cache.scale"),
+        require(std::int64_t{args.pages.k} + pages.k <= max_length, "extra.pages.k",
+                "plus pages.k must be at most 2^30"),
+    });
+  } else {
+    return {};
+  }
+}
+
 /// Everything but the workspace and the device.
 template <class Config>
 status check_arguments(const decode_args<Config>& args) {
@@ -208,6 +246,7 @@ status check_arguments(const decode_args<Config>& args) {
       check_array(args.lse, false, "lse"),
       check_options(args),
       check_window(args),
+      check_extra(args),
   });
 }
 

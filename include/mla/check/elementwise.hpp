@@ -2,14 +2,19 @@
 // first.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <utility>
 
 #include "mla/check/decode.hpp"
 #include "mla/core/append_args.hpp"
 #include "mla/core/gather_args.hpp"
 #include "mla/core/merge_args.hpp"
 #include "mla/core/quantize_args.hpp"
+#include "mla/core/quantize_output_args.hpp"
 
 namespace mla::detail {
 
@@ -52,23 +57,21 @@ status check_matrix(const matrix<T>& view, int rows, const char* name) {
   return check_rows(tensor<T>{view.data, view.stride, 0}, rows, 1, name);
 }
 
-template <class Config>
-status check_rotary(const rotary_embedding& rotary, int tokens) {
+/// For a rope part of `width` values.
+inline status check_rotary(const rotary_embedding& rotary, int tokens, int width) {
   if (rotary.pairing == rope_pairing::none) {
     return require(rotary.cos.data == nullptr && rotary.sin.data == nullptr, "rotary.pairing",
                    "must be interleaved or halves where rotary.cos and rotary.sin are given");
   }
   const auto check_table = [&](const matrix<const float>& table, const char* name) {
-    return first_failure(
-        {check_array(table.data, true, name),
-         require(rotary.table_rows == 1 || table.stride >= row_layout<Config>::rotated_width / 2, name,
-                 "must have a stride of at least half the rope width")});
+    return first_failure({check_array(table.data, true, name),
+                          require(rotary.table_rows == 1 || table.stride >= width / 2, name,
+                                  "must have a stride of at least half the rope width")});
   };
   return first_failure({
       require(rotary.pairing == rope_pairing::interleaved || rotary.pairing == rope_pairing::halves,
               "rotary.pairing", "must be none, interleaved or halves"),
-      require(row_layout<Config>::rotated_width != 0, "rotary.pairing",
-              "must be none in a config with no rope part"),
+      require(width != 0, "rotary.pairing", "must be none in a config with no rope part"),
       check_indices(rotary.positions, tokens > 0, "rotary.positions"),
       require(rotary.table_rows >= 1, "rotary.table_rows", "must be at least 1"),
       check_table(rotary.cos, "rotary.cos"),
@@ -95,7 +98,7 @@ status check_arguments(const append_args<Config, Input>& args) {
       check_apart(cache.latent, layout::latent_bytes, "cache.latent"),
       check_apart(cache.rope, layout::rope_bytes, "cache.rope"),
       check_apart(cache.block_scales, layout::padded_scale_bytes, "cache.block_scales"),
-      check_rotary<Config>(args.rotary, args.tokens),
+      check_rotary(args.rotary, args.tokens, layout::rotated_width),
   });
 }
 
@@ -116,6 +119,45 @@ status check_arguments(const gather_args<Config, Output>& args) {
       check_written(args.rope, layout::rotated_width, "rope"),
       check_indices(args.slots, args.tokens > 0, "slots"),
       check_cache<Config>(args.cache),
+  });
+}
+
+/// Whether no two scales of [tokens, groups, blocks] share memory, for any order of the dimensions.
+inline bool scales_are_disjoint(const group_scales& scales, int tokens, int groups, int blocks) {
+  std::array<std::pair<std::int64_t, int>, 3> dimensions{{{std::abs(scales.token_stride), tokens},
+                                                          {std::abs(scales.group_stride), groups},
+                                                          {std::abs(scales.block_stride), blocks}}};
+  std::sort(dimensions.begin(), dimensions.end());
+  std::int64_t span = 1;
+  for (const auto& [stride, count] : dimensions) {
+    if (count > 1 && stride < span) return tokens == 0;
+    span += stride * (count - 1);
+  }
+  return true;
+}
+
+template <class In, class Out>
+status check_arguments(const quantize_output_args<In, Out>& args) {
+  using sizes = quantize_output_args<In, Out>;
+  const status shaped = first_failure({
+      require(args.tokens >= 0, "tokens", "must not be negative"),
+      require(args.heads >= 1 && args.heads <= max_heads, "heads", "must be from 1 to 256"),
+      require(std::int64_t{args.tokens} * args.heads <= max_output_rows, "tokens",
+              "times heads must be at most 2^30"),
+      require(args.groups >= 1 && args.heads % max(args.groups, 1) == 0, "groups", "must divide heads"),
+      require(args.block == 32 || args.block == 128, "block", "must be 32 or 128"),
+  });
+  if (!shaped.ok()) return shaped;
+  const int group_width = args.heads / args.groups * sizes::width;
+  return first_failure({
+      check_rows(args.input, args.tokens, args.heads, "input"),
+      check_rotary(args.rotary, args.tokens, sizes::rotated_width),
+      check_rows(args.codes, args.tokens, args.groups, "codes"),
+      require(rows_are_disjoint(args.codes, args.tokens, args.groups, group_width), "codes",
+              "must have strides that keep its rows apart"),
+      check_array(args.scales.data, args.tokens > 0, "scales"),
+      require(scales_are_disjoint(args.scales, args.tokens, args.groups, group_width / args.block), "scales",
+              "must have strides that keep its elements apart"),
   });
 }
 

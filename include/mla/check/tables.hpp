@@ -79,10 +79,20 @@ status validate_tables(const decode_args<Config>& args, cutting cuts, table_chec
     const auto offset = [&](int i) { return offsets.expect(i, 0, args.tokens, request, "must not change"); };
     return static_cast<int>(offset(request + 1) - offset(request));
   };
+  // Of the second cache's lists, which have been validated by the time that this reads their lengths.
+  top_k extra_lists;
+  if constexpr (has_extra<Config>) {
+    extra_lists = args.extra.pages;
+    paging<top_k>::validate(checker, extra_lists, args.batch,
+                            {args.extra.cache.pages, args.extra.cache.page_size},
+                            [](int /*request*/, std::int64_t /*length*/) { return 0; });
+    if (!checker.ok()) return of_extra(checker.result());
+  }
+  table_checker::array extra_lengths(checker, "extra.pages.lengths", extra_lists.lengths, args.batch);
   const auto validate_length = [&](int request, std::int64_t length) -> std::int64_t {
     const int first =
         args.window == 0 ? 0 : first_in_window(args.window, static_cast<int>(length), queries_of(request));
-    parts.add(request, length - first);
+    parts.add(request, length - first + token_lists::validate_length(extra_lengths, extra_lists, request));
     if (!sharded) return first;
     // The whole request ends after this rank's last token and before its next.
     whole_lengths.expect(request, 0, max_length, request, "must be from 0 to 2^30");

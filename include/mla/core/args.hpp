@@ -29,6 +29,16 @@ struct context_shard {
   int interleave = 1;  ///< tokens that go to a rank in one turn; see Config::shard_interleave
 };
 
+/// A second cache, with a list of its rows for each query token. One softmax spans the rows of both caches.
+template <class Format, class Paging>
+struct extra_rows {
+  cache_view<Format> cache{};  ///< its `scale` must be the first cache's pointer; its page size is its own
+  Paging pages{};
+};
+
+template <class Paging>
+struct extra_rows<void, Paging> {};
+
 /// Pointers are in the memory of the back end that is called. The rows of q, out and the cache's latent and
 /// rope planes start on 16-byte boundaries.
 template <class Config = default_config>
@@ -65,6 +75,9 @@ struct decode_args {
   /// With Config::sliding_window: a query token sees its last so many tokens, itself included, or with 0 all.
   /// The table's entries for pages that no query token sees are never followed.
   int window = 0;
+
+  // Not [[no_unique_address]]: with that, nvcc 13.0 doubles the size of an empty one's struct on the device.
+  extra_rows<typename Config::extra_cache, typename Config::paging> extra{};
 };
 
 namespace detail {

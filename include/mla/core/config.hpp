@@ -1,6 +1,8 @@
 // The compile-time choices of a decode call.
 #pragma once
 
+#include <type_traits>
+
 #include "mla/core/numbers.hpp"
 #include "mla/core/platform.hpp"
 
@@ -48,6 +50,9 @@ struct default_config {
   static constexpr bool sliding_window = false;  ///< whether the kernels apply decode_args::window
   static constexpr int shard_interleave = 1;     ///< context_shard::interleave, or `dynamic`
 
+  /// The format of decode_args::extra, a second cache in the same softmax, or void for none. It needs top_k.
+  using extra_cache = void;
+
   static constexpr tile gfx942_tile{};
   static constexpr tile gfx950_tile{};
   static constexpr tile sm_90a_tile{};
@@ -59,6 +64,22 @@ inline constexpr int max_heads = 256;
 inline constexpr int max_splits = 1024;
 inline constexpr int default_invariant_parts = 32;
 inline constexpr int max_length = 1 << 30;  // of one request, in tokens
+
+template <class Config>
+inline constexpr bool has_extra = !std::is_void_v<typename Config::extra_cache>;
+
+/// Whether a row's format depends on the cache that it comes from.
+template <class Config>
+inline constexpr bool has_two_formats =
+    has_extra<Config> && !std::is_same_v<typename Config::extra_cache, typename Config::cache>;
+
+/// Describes the rows of the second cache, or with none those of the first.
+template <class Config>
+struct extra_config : Config {
+  using cache = std::conditional_t<has_extra<Config>, typename Config::extra_cache, typename Config::cache>;
+  using extra_cache = void;
+  static constexpr int page_size = dynamic;
+};
 
 /// The config's constant, or else the run-time value.
 template <int Constant>

@@ -71,11 +71,11 @@ class attention {
   int load_tokens(const piece& piece, int token) {
     const auto reader = reader_of(args_);
     for (loaded_ = 0; loaded_ < step_tokens && token < piece.end; ++token) {
-      const row_location row =
-          reader.locate(reader.entry(piece.request.tokens, token, piece.end), token, piece.end);
+      const row_location row = reader.locate(
+          piece.request.tokens, reader.entry(piece.request.tokens, token, piece.end), token, piece.end);
       if (row.state == row_state::corrupt) corrupt_ = true;
       if (row.state != row_state::present) continue;
-      read_row<Config>(reader.planes(), row, &cached_[loaded_ * width]);
+      read_located_row<Config>(reader, row, &cached_[loaded_ * width]);
       tokens_[loaded_++] = token;
     }
     return token;

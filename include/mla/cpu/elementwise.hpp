@@ -13,6 +13,7 @@
 #include "mla/elementwise/gather.hpp"
 #include "mla/elementwise/merge.hpp"
 #include "mla/elementwise/quantize.hpp"
+#include "mla/elementwise/quantize_output.hpp"
 
 namespace mla {
 namespace detail {
@@ -61,6 +62,20 @@ void append_token(const append_args<Config, Input>& args, int token) {
   }
 }
 
+template <class In, class Out>
+void quantize_output_row(const quantize_output_args<In, Out>& args, int row) {
+  for (int first = 0; first < quantize_output_args<In, Out>::width; first += args.block) {
+    std::array<octet, 128 / 8> values;
+    float largest = 0.0F;
+    for (int i = 0; i < args.block / 8; ++i) {
+      values[i] = unrotated_octet(args, row, first + (i * 8));
+      largest = std::max(largest, block_magnitude(values[i]));
+    }
+    for (int i = 0; i < args.block / 8; ++i)
+      store_output_octet(args, row, first + (i * 8), values[i], largest);
+  }
+}
+
 }  // namespace detail
 
 namespace cpu {
@@ -105,6 +120,18 @@ status gather(const gather_args<Config, Output>& args, int threads = automatic) 
       for (int column = 0; column < width; column += 8) detail::gather_octet(args, token, column);
     }
   });
+  return {};
+}
+
+template <class In, class Out>
+status quantize_output(const quantize_output_args<In, Out>& args, int threads = automatic) {
+  if (const status checked = detail::check_on_cpu(args, threads); !checked.ok()) return checked;
+  const std::int64_t rows = std::int64_t{args.tokens} * args.heads;
+  detail::parallel_ranges(rows, quantize_output_args<In, Out>::width / 8, threads,
+                          [&](std::int64_t begin, std::int64_t end) {
+                            for (auto row = static_cast<int>(begin); row < end; ++row)
+                              detail::quantize_output_row(args, row);
+                          });
   return {};
 }
 

@@ -65,4 +65,13 @@ void read_row(const cache_view<typename Config::cache>& cache, row_location row,
   }
 }
 
+/// The same from whichever of a reader's caches holds the row.
+template <class Config, class Reader>
+void read_located_row(const Reader& reader, row_location row, float* values) {
+  if constexpr (has_extra<Config>) {
+    if (row.extra) return read_row<extra_config<Config>>(reader.extra_planes(), row, values);
+  }
+  read_row<Config>(reader.planes(), row, values);
+}
+
 }  // namespace mla::detail::host

@@ -9,6 +9,7 @@
 #include "mla/check/elementwise.hpp"
 #include "mla/device/stream.hpp"
 #include "mla/kernel/elementwise.hpp"
+#include "mla/kernel/quantize_output.hpp"
 
 namespace mla {
 namespace detail {
@@ -78,6 +79,15 @@ template <class Config, class Output>
 status gather(const gather_args<Config, Output>& args, stream queue = nullptr) {
   if (const status checked = detail::check_arguments(args); !checked.ok() || args.tokens == 0) return checked;
   return detail::arch::launch(detail::gather_kernel<Config, Output>,
+                              detail::octet_grid(detail::octet_count(args), detail::max_workgroups), queue,
+                              args);
+}
+
+/// One launch.
+template <class In, class Out>
+status quantize_output(const quantize_output_args<In, Out>& args, stream queue = nullptr) {
+  if (const status checked = detail::check_arguments(args); !checked.ok() || args.tokens == 0) return checked;
+  return detail::arch::launch(detail::quantize_output_kernel<In, Out>,
                               detail::octet_grid(detail::octet_count(args), detail::max_workgroups), queue,
                               args);
 }

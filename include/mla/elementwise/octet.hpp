@@ -44,4 +44,7 @@ MLA_HOST_DEVICE float largest_magnitude(const octet& values, float nan) {
   return largest;
 }
 
+/// The largest of these over a block is what `format::block_scale` takes.
+MLA_HOST_DEVICE float block_magnitude(const octet& values) { return largest_magnitude(values, infinity); }
+
 }  // namespace mla::detail

@@ -17,13 +17,13 @@ struct ds_v4_fnuz {};
 
 namespace detail {
 
-/// The least power of two that takes a magnitude, or 1e-4 if that is more, to at most 448, or in e4m3fnuz to
-/// 224. Those are 1.75 times 2^8 and 2^7, so a larger fraction must carry into the exponent.
+/// The least power of two that takes a magnitude, or `least` if that is more, to at most 448, or in e4m3fnuz
+/// to 224. Those are 1.75 times 2^8 and 2^7, so a larger fraction must carry into the exponent.
 template <fp8_float T>
-MLA_HOST_DEVICE e8m0 fp8_power_scale(float largest) {
+MLA_HOST_DEVICE e8m0 fp8_power_scale(float largest, float least) {
   if (largest == infinity) return {0xFF};
   const std::uint32_t exponent =
-      (detail::bit_cast<std::uint32_t>(detail::max(largest, 1e-4F)) + 0x1FFFFFU) >> 23;
+      (detail::bit_cast<std::uint32_t>(detail::max(largest, least)) + 0x1FFFFFU) >> 23;
   return {static_cast<std::uint8_t>(exponent - (std::is_same_v<T, fp8_e4m3fn> ? 8 : 7))};
 }
 
@@ -36,7 +36,7 @@ struct v4_format {
   static constexpr bool scaled_rope = false;
   static constexpr bool inline_scales = false;
 
-  MLA_HOST_DEVICE static e8m0 block_scale(float largest) { return fp8_power_scale<T>(largest); }
+  MLA_HOST_DEVICE static e8m0 block_scale(float largest) { return fp8_power_scale<T>(largest, 1e-4F); }
 };
 
 template <>
@@ -48,6 +48,9 @@ template <>
 struct format<ds_v4_fnuz> : v4_format<fp8_e4m3fnuz> {};
 template <>
 inline constexpr value_row value_row_of<ds_v4_fnuz> = value_row_of<ds_v4>;
+
+template <>
+inline constexpr bool joins<ds_v4_fnuz, ds_v4> = true;
 
 }  // namespace detail
 }  // namespace mla

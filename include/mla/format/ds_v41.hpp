@@ -39,5 +39,8 @@ struct format<ds_v41_fp4> {
 template <>
 inline constexpr value_row value_row_of<ds_v41_fp4>{.rotated = 64};
 
+template <>
+inline constexpr bool joins<ds_v41, ds_v41_fp4> = true;
+
 }  // namespace detail
 }  // namespace mla

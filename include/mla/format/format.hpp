@@ -52,6 +52,11 @@ struct value_row {
 template <class F>
 inline constexpr value_row value_row_of{};
 
+/// Whether the kernels read a cache of one format beside an extra one of the other. Where those differ, both
+/// are value rows with the same tail, and a main loop widens either to bf16.
+template <class F, class Extra>
+inline constexpr bool joins = std::is_same_v<F, Extra>;
+
 /// What one thread converts at a time. It starts at a multiple of eight values.
 using octet = vec<float, 8>;
 

@@ -41,11 +41,18 @@ struct table_rows {
   int of_pages;
 };
 
+/// A query token's lists for two caches, end to end.
+struct joined_lists {
+  int request;
+  int first_length;
+};
+
 /// One request's part of a table.
 struct token_list {
   union {
     const std::int32_t* entries = nullptr;
-    table_rows rows;  // in its place, where the entries are positions
+    table_rows rows;     // in its place, where the entries are positions
+    joined_lists lists;  // or where there is a second cache
   };
   int length = 0;   // in tokens; 0 if corrupt
   int corrupt = 0;  // whether its offsets or length break the table's bounds. A bool would leave padding.
@@ -72,6 +79,7 @@ struct row_location {
   int page;
   int offset;
   row_state state;
+  bool extra = false;  // whether it is in the second cache
 };
 
 template <class Pages>

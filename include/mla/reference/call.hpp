@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <span>
 #include <type_traits>
@@ -188,6 +189,8 @@ struct call {
   std::optional<top_k> sparse;
   std::optional<top_k_positions> positions;
   context_shard shard;
+  /// Holds only a second cache and its lists. Its slots count on from the last of the first cache.
+  std::shared_ptr<const call> extra;
 
   plane out;
   const float* lse = nullptr;
@@ -254,6 +257,10 @@ call describe(const decode_args<Config>& args) {
     result.positions = args.pages;
   }
   result.shard = args.shard;
+  if constexpr (has_extra<Config>) {
+    result.extra = std::make_shared<call>(
+        describe(decode_args<extra_config<Config>>{.cache = args.extra.cache, .pages = args.extra.pages}));
+  }
 
   result.out = plane::of(args.out);
   result.lse = args.lse;
@@ -347,9 +354,18 @@ inline slot_list slots_of(const call& args, const top_k_positions& sparse, int r
   return slots;
 }
 
+inline slot_list slots_of_both(const call& args, int request) {
+  slot_list slots = slots_of(args, args.sparse.value_or(top_k{}), request);
+  const slot_list more = slots_of(*args.extra, args.extra->sparse.value_or(top_k{}), request);
+  if (!slots || !more) return std::nullopt;
+  for (const std::int64_t slot : *more) slots->push_back((args.pages * args.page_size) + slot);
+  return slots;
+}
+
 /// The slots that one query token of a request sees.
 inline slot_list visible_slots(const call& args, int request, int token) {
   if (request == args.batch) return std::vector<std::int64_t>{};
+  if (args.extra) return slots_of_both(args, request);
   if (args.sparse) return slots_of(args, *args.sparse, request);
   if (args.positions) return slots_of(args, *args.positions, request);
   slot_list slots;
@@ -379,7 +395,10 @@ inline void read_query(const call& args, int token, int head, std::span<double> 
 }
 
 /// The latent and rope values of one cached token, scaled.
-inline void read_row(const call& args, std::int64_t slot, std::span<double> values) {
+inline void read_row(const call& both, std::int64_t slot, std::span<double> values) {
+  const bool in_extra = both.extra && slot >= both.pages * both.page_size;
+  const call& args = in_extra ? *both.extra : both;
+  if (in_extra) slot -= both.pages * both.page_size;
   const std::int64_t page = slot / args.page_size;
   const std::int64_t offset = slot % args.page_size;
   const std::size_t codes = args.latent - args.bf16_tail;

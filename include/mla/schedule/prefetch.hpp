@@ -38,19 +38,23 @@ class guessed_row {
     const int stride = clamp(part_tokens / 64, 1, widest_prefetch_stride);
     token_ = first + (((number * tiles.team_size) + member) * stride);
     if (number < prefetched_bytes / layout::bytes) end_ = min(first + part_tokens, guessed.tokens.length);
-    entry_ = reader.entry(guessed.tokens, token_, end_);
+    tokens_ = guessed.tokens;
+    entry_ = reader.entry(tokens_, token_, end_);
   }
 
   MLA_DEVICE void prefetch(const decode_args<Config>& args) const {
     const auto reader = reader_of(args);
-    const row_source source = reader.source(reader.locate(entry_, token_, end_));
+    const row_location row = reader.locate(tokens_, entry_, token_, end_);
+    const row_source source = reader.source(row);
+    const int bytes = row.extra ? row_layout<extra_config<Config>>::latent_bytes : layout::latent_bytes;
     if (source.state == row_state::present)
-      arch::prefetch_parts(source.latent, layout::latent_bytes, source.rope, layout::rope_bytes);
+      arch::prefetch_parts(source.latent, bytes, source.rope, layout::rope_bytes);
   }
 
  private:
   using layout = row_layout<Config>;
 
+  token_list tokens_;
   int token_ = 0;
   int end_ = 0;
   std::int32_t entry_ = 0;

@@ -34,7 +34,7 @@ MLA_DEVICE int end_of_last(const decode_args<Config>& args, const token_list& to
     MLA_UNROLL
     for (int i = 0, lane = arch::fresh_lane(); i < loads; ++i) {
       const int token = token_at(i, lane);
-      if (wanted(reader.locate(entry[i], token, end).state)) found = max(found, token + 1);
+      if (wanted(reader.locate(tokens, entry[i], token, end).state)) found = max(found, token + 1);
     }
     found = arch::wave_max(found);
     top = back(loads * arch::wave_size);
@@ -60,7 +60,8 @@ MLA_DEVICE void trim_holes(const decode_args<Config>& args, piece& piece) {
   const auto is_used = [](row_state state) { return state != row_state::masked; };
   if (piece.begin == piece.end) return;
   const int last = max(piece.end - 1 - arch::fresh_lane(), piece.begin);
-  const row_location row = reader.locate(*reader.entry_address(piece.request.tokens, last), last, piece.end);
+  const row_location row =
+      reader.locate(piece.request.tokens, *reader.entry_address(piece.request.tokens, last), last, piece.end);
   if (arch::any(is_used(row.state))) [[likely]]
     return;
   piece.end = end_of_last(args, piece.request.tokens, piece.begin, piece.end, is_used);

@@ -15,6 +15,23 @@ matrix<const T> read_matrix(const argument& source, std::int64_t count, int widt
   return {source.data<T>(), source.strides()[0]};
 }
 
+/// Reads up to four arguments, which must be the last: the positions if there are any, the tables and the
+/// pairing.
+inline rotary_embedding read_rotary(call& from, int tokens, int width) {
+  rotary_embedding rotary;
+  if (const argument positions = from.optional_tensor("rotary.positions")) {
+    constexpr const char* layout = "positions, rope / 2";
+    rotary.positions = read_indices(positions, tokens);
+    const argument cos = from.tensor("rotary.cos");
+    rotary.cos = read_matrix<float>(cos, any, width / 2, layout, sizeof(float));
+    rotary.table_rows = cos.shape()[0];
+    rotary.sin =
+        read_matrix<float>(from.tensor("rotary.sin"), rotary.table_rows, width / 2, layout, sizeof(float));
+    rotary.pairing = from.flag("rotary.pairing") ? rope_pairing::interleaved : rope_pairing::halves;
+  }
+  return rotary;
+}
+
 template <class Config, class Input>
 void append(call& from) {
   using widths = detail::row_layout<Config>;
@@ -27,18 +44,7 @@ void append(call& from) {
     args.rope = read_matrix<Input>(rope, args.tokens, widths::rotated_width, "tokens, rope", 16);
   }
   args.slots = read_indices(from.tensor("slots"), args.tokens);
-
-  if (const argument positions = from.optional_tensor("rotary.positions")) {
-    constexpr const char* layout = "positions, rope / 2";
-    rotary_embedding& rotary = args.rotary;
-    rotary.positions = read_indices(positions, args.tokens);
-    const argument cos = from.tensor("rotary.cos");
-    rotary.cos = read_matrix<float>(cos, any, widths::rotated_width / 2, layout, sizeof(float));
-    rotary.table_rows = cos.shape()[0];
-    rotary.sin = read_matrix<float>(from.tensor("rotary.sin"), rotary.table_rows, widths::rotated_width / 2,
-                                    layout, sizeof(float));
-    rotary.pairing = from.flag("rotary.pairing") ? rope_pairing::interleaved : rope_pairing::halves;
-  }
+  args.rotary = read_rotary(from, args.tokens, widths::rotated_width);
   raise_unless_ok(backend::append(args, from.executor()));
 }
 

@@ -68,12 +68,23 @@ cache_view<typename Config::cache, Access> read_planes(const argument& rows, con
   return cache;
 }
 
+/// What errors call the tensors of a cache and of its top-k lists.
+struct cache_names {
+  const char* rows = "cache";
+  const char* rope = "cache.rope";
+  const char* block_scales = "cache.block_scales";
+  const char* slots = "pages.slots";
+  const char* lengths = "pages.lengths";
+};
+inline constexpr cache_names extra_names{"extra.cache", "extra.cache.rope", "extra.cache.block_scales",
+                                         "extra.pages.slots", "extra.pages.lengths"};
+
 /// Reads four arguments: the rows; the rope part and the block scales, unless the rows hold them; the scale.
 template <class Config, access Access>
-cache_view<typename Config::cache, Access> read_cache(call& from) {
-  const argument rows = from.tensor("cache");
-  [[maybe_unused]] const argument rope = from.optional_tensor("cache.rope");
-  [[maybe_unused]] const argument scales = from.optional_tensor("cache.block_scales");
+cache_view<typename Config::cache, Access> read_cache(call& from, const cache_names& names = {}) {
+  const argument rows = from.tensor(names.rows);
+  [[maybe_unused]] const argument rope = from.optional_tensor(names.rope);
+  [[maybe_unused]] const argument scales = from.optional_tensor(names.block_scales);
   cache_view<typename Config::cache, Access> cache;
   if constexpr (detail::row_layout<Config>::has_tail) {
     cache = read_whole_pages<Config, Access>(rows);

@@ -46,6 +46,7 @@ inline void raise_unless_ok(status result) {
       result.code == status_code::invalid_argument || result.code == status_code::invalid_table;
   if (std::string_view(result.argument) == "splits") result.argument = "num_splits";
   if (std::string_view(result.argument) == "pages.positions") result.argument = "pages.slots";
+  if (std::string_view(result.argument) == "codes") result.argument = "out";
   throw error{callers_fault ? "ValueError" : "RuntimeError", result.message()};
 }
 

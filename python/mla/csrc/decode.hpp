@@ -33,10 +33,10 @@ inline argument read_table(call& from, const char* name, std::int64_t rows, cons
 }
 
 /// Reads two arguments: the lists and their lengths.
-inline top_k read_lists(call& from, int tokens) {
-  const argument slots = read_table(from, "pages.slots", tokens, "tokens, k");
+inline top_k read_lists(call& from, int tokens, const cache_names& names = {}) {
+  const argument slots = read_table(from, names.slots, tokens, "tokens, k");
   return {slots.data<std::int32_t>(), slots.size(1), slots.strides()[0],
-          from.optional_table("pages.lengths").array<std::int32_t>({tokens}, "tokens")};
+          from.optional_table(names.lengths).array<std::int32_t>({tokens}, "tokens")};
 }
 
 // Each kind of table reads four arguments and returns the number of requests.
@@ -118,6 +118,10 @@ void decode(call& from) {
   }
   args.shard.lengths = from.optional_table("shard.lengths").array<std::int32_t>({args.batch}, "batch");
   args.sinks = from.optional_tensor("sinks").array<float>({args.heads}, "heads");
+  if constexpr (detail::has_extra<Config>) {
+    args.extra.cache = read_cache<detail::extra_config<Config>, access::read>(from, extra_names);
+    args.extra.pages = read_lists(from, args.tokens, extra_names);
+  }
 
   using output = typename Config::output;
   const argument out = from.tensor("out");

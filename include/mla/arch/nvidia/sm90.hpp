@@ -77,6 +77,9 @@ MLA_DEVICE void cp_async_4(shared_address to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+/// For an address that came from another lane, of which the compiler no longer knows the kind of memory.
+MLA_DEVICE std::uint32_t global_word(const std::uint32_t* address) { return __ldca(address); }
+
 /// Closes a batch of copies.
 MLA_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -184,6 +187,13 @@ MLA_DEVICE float widen(T x) {
 MLA_DEVICE std::uint32_t extend_bytes(std::uint32_t word, int low, int high) {
   std::uint32_t halves = 0;
   asm("prmt.b32 %0, %1, %1, %2;" : "=r"(halves) : "r"(word), "r"(0x8080 | (low * 0x11) | (high * 0x1100)));
+  return halves;
+}
+
+/// Byte `i` of `low` and of `high`, each sign-extended to fill a 16-bit half.
+MLA_DEVICE std::uint32_t extend_byte_of_each(std::uint32_t low, std::uint32_t high, int i) {
+  std::uint32_t halves = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(halves) : "r"(low), "r"(high), "r"(0xC480 + (i * 0x1111)));
   return halves;
 }
 

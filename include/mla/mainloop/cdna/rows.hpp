@@ -1,6 +1,7 @@
 // From a token of a piece to the addresses of its cache row.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "mla/format/format.hpp"
@@ -19,6 +20,7 @@ struct masked_source {
   const unsigned char* rope;
   const unsigned char* scales;
   float mask;  // see token_mask()
+  bool extra;  // see row_location
 
   /// Has the compiler work out here the fields that the layout uses.
   template <class Layout>
@@ -39,11 +41,9 @@ class row_finder {
       : args_(args),
         tokens_(piece.request.tokens),
         end_(arch::uniform(piece.end)),
-        large_strides_(
-            (upper_halves(reader_of(args).planes().latent) |
-             (row_layout<Config>::rope_width > 0 ? upper_halves(reader_of(args).planes().rope) : 0) |
-             (row_layout<Config>::scale_count > 0 ? upper_halves(reader_of(args).planes().block_scales)
-                                                  : 0)) != 0) {}
+        large_strides_(has_large_strides(reader_of(args).planes())) {
+    if constexpr (has_extra<Config>) large_strides_ |= has_large_strides(reader_of(args).extra_planes());
+  }
 
   /// The table entry to read and give to source().
   [[nodiscard]] MLA_DEVICE const std::int32_t* entry(int token) const {
@@ -59,23 +59,43 @@ class row_finder {
   }
 
   [[nodiscard]] MLA_DEVICE masked_source source(std::int32_t entry, int token) const {
-    const row_location row = reader_of(args_).locate(entry, token, end_);
+    const row_location row = reader_of(args_).locate(tokens_, entry, token, end_);
 
     // Integers that may wrap make this sound for any entry.
-    const auto& cache = reader_of(args_).planes();
-    std::uintptr_t latent = start(cache.latent) + offset<0>(cache.latent, row);
-    std::uintptr_t rope = start(cache.rope) + offset<0>(cache.rope, row);
-    std::uintptr_t scales = start(cache.block_scales) + offset<0>(cache.block_scales, row);
+    std::uintptr_t at[3] = {};
+    for_each_plane(row, at, [&](const auto& plane) { return start(plane) + offset<0>(plane, row); });
     if (large_strides_) {
       arch::rare_path<rare::large_strides>();
-      latent += offset<1>(cache.latent, row);
-      rope += offset<1>(cache.rope, row);
-      scales += offset<1>(cache.block_scales, row);
+      for_each_plane(row, at, [&](const auto& plane) { return offset<1>(plane, row); });
     }
-    return {or_zeros(latent, row), or_zeros(rope, row), or_zeros(scales, row), token_mask(row.state)};
+    return {or_zeros(at[0], row), or_zeros(at[1], row), or_zeros(at[2], row), token_mask(row.state),
+            row.extra};
   }
 
  private:
+  /// Adds term(plane) to the address in each plane of the cache that holds the row.
+  template <class Term>
+  MLA_DEVICE void for_each_plane([[maybe_unused]] row_location row, std::uintptr_t (&at)[3],
+                                 Term term) const {
+    const auto terms_of = [&](const auto& cache) {
+      return std::array<std::uintptr_t, 3>{term(cache.latent), term(cache.rope), term(cache.block_scales)};
+    };
+    auto terms = terms_of(reader_of(args_).planes());
+    if constexpr (has_extra<Config>) {
+      const auto others = terms_of(reader_of(args_).extra_planes());
+      MLA_UNROLL
+      for (int i = 0; i < 3; ++i) terms[i] = row.extra ? others[i] : terms[i];
+    }
+    MLA_UNROLL
+    for (int i = 0; i < 3; ++i) at[i] += terms[i];
+  }
+
+  template <class Format>
+  MLA_DEVICE static bool has_large_strides(const cache_view<Format>& cache) {
+    return (upper_halves(cache.latent) | (row_layout<Config>::rope_width > 0 ? upper_halves(cache.rope) : 0) |
+            (row_layout<Config>::scale_count > 0 ? upper_halves(cache.block_scales) : 0)) != 0;
+  }
+
   template <class T>
   MLA_DEVICE static std::uintptr_t start(const tensor<const T>& plane) {
     return reinterpret_cast<std::uintptr_t>(plane.data);
@@ -90,7 +110,7 @@ class row_finder {
   template <class T>
   MLA_DEVICE static std::uint32_t upper_halves(const tensor<const T>& plane) {
     return half_of<1, T>(plane.outer_stride) |
-           (Config::page_size == 1 ? 0 : half_of<1, T>(plane.inner_stride));
+           (Config::page_size == 1 && !has_extra<Config> ? 0 : half_of<1, T>(plane.inner_stride));
   }
 
   /// What that half of the strides adds to a row's address.

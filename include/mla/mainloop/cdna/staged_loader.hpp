@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "mla/mainloop/cdna/expand.hpp"
+#include "mla/mainloop/cdna/joined_plane.hpp"
 #include "mla/mainloop/cdna/rows.hpp"
 #include "mla/mainloop/cdna/scales.hpp"
 
@@ -136,7 +137,9 @@ class staged_loader {
 
  private:
   struct staged_row {
-    staged_plane<Layout, typename Layout::codes> latent;
+    std::conditional_t<has_two_formats<config>, joined_plane<Layout>,
+                       staged_plane<Layout, typename Layout::codes>>
+        latent;
     std::conditional_t<has_tail, staged_plane<Layout, typename Layout::tail>, no_plane> tail;
     std::conditional_t<Layout::has_rope, staged_plane<Layout, typename Layout::rope>, no_plane> rope;
     row_scales<Layout> scales;
@@ -154,6 +157,7 @@ class staged_loader {
       source = rows_.source(rows[pass].entries.front(rows_), next_ + loaded_token<Layout>(id_, pass));
       // Unless the old entry is done with, the new one gets another register, and moving it back is a wait.
       source.settle<Layout>();
+      if constexpr (has_two_formats<config>) rows[pass].latent.aim(source.extra);
       arch::hold_order();
       rows[pass].entries.advance(rows_,
                                  next_ + (Layout::stages * Layout::tokens) + loaded_token<Layout>(id_, pass));

@@ -30,9 +30,19 @@ MLA_DEVICE vec<float, 4> swap_to_quad(vec<float, 2> left, vec<float, 2> right, b
 
 MLA_DEVICE int quad_in_sixteen(int lane) { return (lane % 2 * 8) + (lane % 4 / 2 * 4); }
 
+/// How the consumers see a cache whose rows the producer widens: see widener.hpp.
 template <class Config>
-struct operands : row_layout<Config> {
-  using row = row_layout<Config>;
+struct as_widened : Config {
+  using cache = bf16;
+};
+
+/// Rows of two formats are always widened, since the consumers can read only one.
+template <class Config, bool Widened = has_two_formats<Config>>
+struct operands : row_layout<std::conditional_t<Widened, as_widened<Config>, Config>> {
+  using row = row_layout<std::conditional_t<Widened, as_widened<Config>, Config>>;
+  static constexpr bool widened = Widened;
+  /// A tile holds the values times 2 to this power, which keeps the factor of any scale below 2^30 finite.
+  static constexpr int tile_exponent = Widened ? -24 : 0;
   using query = typename Config::query;
 
   /// In shared memory, where the latent plane takes whole blocks.

@@ -10,16 +10,20 @@
 //   run(shared, wave, pieces, body)  in a consumer: takes its registers and calls follow()
 #pragma once
 
+#include <type_traits>
+
 #include "mla/mainloop/mainloop.hpp"
 #include "mla/mainloop/sm90/producer.hpp"
 #include "mla/mainloop/sm90/ring.hpp"
+#include "mla/mainloop/sm90/widening_producer.hpp"
 
 namespace mla::detail::sm90 {
 
 template <class Config, class Roles>
 inline constexpr int fitting_stages =
     (shared_memory_of(target::sm_90a) - Roles::reserved_bytes -
-     static_cast<int>(sizeof(typename Roles::storage))) /
+     static_cast<int>(sizeof(typename Roles::storage) +
+                      (operands<Config>::widened ? sizeof(staged_rows) : 0))) /
     static_cast<int>(sizeof(cache_tile<Config>) + sizeof(stage_header<Config>));
 
 /// Goes through the pieces that another wave posts, with a State(shared, more...).
@@ -69,7 +73,8 @@ struct pipeline : by_role<Config> {
   static constexpr loop_costs costs = Roles::costs;
 
   using storage = shared_storage<Config, typename Roles::storage, stages>;
-  using loader = producer<Config, storage, Roles::start>;
+  using loader = std::conditional_t<operands<Config>::widened, widening_producer<Config, storage>,
+                                    producer<Config, storage, Roles::start>>;
 
   MLA_DEVICE static void prepare(storage& shared, int lane) {
     if (lane < stages) {

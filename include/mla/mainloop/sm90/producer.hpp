@@ -63,7 +63,8 @@ class producer {
 
     MLA_NO_UNROLL
     for (int first = begin; first < end; first += lookup_tokens) {
-      const row_location row = reader_of(args).locate(entries_.front(args), first + own_token(), end);
+      const row_location row =
+          reader_of(args).locate(piece.request.tokens, entries_.front(args), first + own_token(), end);
       entries_.advance(args, piece, first + lookup_tokens + own_token());
       const row_source source = reader_of(args).source(row);
       MLA_NO_UNROLL

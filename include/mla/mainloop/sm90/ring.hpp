@@ -48,6 +48,13 @@ struct alignas(1024) cache_tile {
   }
 };
 
+/// Where a row_widener keeps a tile as it is stored, in two halves. The pitch holds the longest half, V4's
+/// second, and puts 64 bytes of two neighbouring rows in different banks.
+struct alignas(128) staged_rows {
+  static constexpr int pitch = 320;
+  unsigned char bytes[2][tile_tokens][pitch];
+};
+
 /// A value for each query row.
 template <int Rows>
 struct row_values {
@@ -123,6 +130,7 @@ struct shared_storage {
   Roles consumers;
   stage_header<Config> headers[Stages];
   piece_slot pieces[piece_slots];
+  only_if<operands<Config>::widened, staged_rows> staged;
 };
 
 template <int Slots>

@@ -5,17 +5,13 @@
 #include <type_traits>
 
 #include "mla/mainloop/sm90/mma/value_source.hpp"
+#include "mla/mainloop/sm90/widen.hpp"
 
 namespace mla::detail::sm90::mma {
 
 /// A widened element times its factor is its value times 2 to this power, which keeps the factor of any scale
 /// below 2^30 finite.
 inline constexpr int factored_exponent = -24;
-
-/// 2^exponent in both halves.
-MLA_DEVICE constexpr std::uint32_t bf16_powers(int exponent) {
-  return static_cast<std::uint32_t>(127 + exponent) * 0x800080U;
-}
 
 /// The factors of two scales.
 template <class Config, class Scale>

@@ -5,6 +5,7 @@
 
 #include "mla/format/mxfp4.hpp"
 #include "mla/mainloop/sm90/operands.hpp"
+#include "mla/mainloop/sm90/widen.hpp"
 
 namespace mla::detail::sm90::mma {
 
@@ -13,15 +14,9 @@ template <class T>
 concept widens_from_byte =
     element<T>::bits == 8 && element<T>::widened_exponent >= -126 && element<T>::widened_exponent <= 0;
 
-/// The rows of V4 and V4.1: fp8 with an E8M0 for each 32 values, or for each 64 before a bf16 tail, or E2M1
-/// with an e4m3 for each 16.
 template <class Config>
 constexpr bool is_scaled_value_row() {
-  using ops = operands<Config>;
-  if (ops::scales != scale_kind::exact || ops::latent_width != 512 || ops::rope_width != 0) return false;
-  if (fp8_float<typename ops::latent_type>) return ops::scale_block == (ops::has_tail ? 64 : 32);
-  return std::is_same_v<typename ops::latent_type, fp4_e2m1x2> && fp8_float<typename ops::scale_type> &&
-         ops::scale_block == 16 && !ops::has_tail;
+  return has_scaled_values<operands<Config>>();
 }
 
 template <class Config>

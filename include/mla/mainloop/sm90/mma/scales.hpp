@@ -23,7 +23,7 @@
 
 namespace mla::detail::sm90::mma {
 
-template <class Config, scale_kind Kind = row_layout<Config>::scales>
+template <class Config, scale_kind Kind = operands<Config>::scales>
 struct block_scales;
 
 /// For slice_scorer's add_latent() and add_rope(): leaves the widened keys as they are.
@@ -51,7 +51,7 @@ template <class Config>
 struct block_scales<Config, scale_kind::none> : unscaled_weights<Config> {
   using value_source = staged_values<Config>;
   template <class T>
-  static constexpr int cache_exponent = element<T>::widened_exponent;
+  static constexpr int cache_exponent = element<T>::widened_exponent + operands<Config>::tile_exponent;
   static constexpr bool plain_scores = false;
 
   template <class Slice, int Bands>

@@ -4,8 +4,13 @@
 #include <type_traits>
 
 #include "mla/mainloop/sm90/operands.hpp"
+#include "mla/mainloop/sm90/widen.hpp"
 
 namespace mla::detail::sm90::wgmma_16bit {
+
+/// The producer makes a bf16 cache of the rows of V4 and V4.1.
+template <class Config>
+using operands = sm90::operands<Config, has_scaled_values<row_layout<Config>>()>;
 
 /// The products read both planes where they lie, and q as one term of their type. The softmax has no window.
 template <class Config>

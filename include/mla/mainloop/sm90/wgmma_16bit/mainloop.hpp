@@ -1,4 +1,5 @@
-// The loop for 64 query rows over a 16-bit cache, which must keep the matrix units busy.
+// The loop for 64 query rows over a 16-bit cache, or one that the producer widens to that. It must keep the
+// matrix units busy.
 //
 // The query rows are the A operand of both products, and the cache is B:
 //
@@ -13,6 +14,8 @@
 // rows of an A operand in shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/sm90/pipeline.hpp"
 #include "mla/mainloop/sm90/wgmma_16bit/formats.hpp"
@@ -20,6 +23,7 @@
 #include "mla/mainloop/sm90/wgmma_16bit/scores.hpp"
 #include "mla/mainloop/sm90/wgmma_16bit/softmax.hpp"
 #include "mla/mainloop/sm90/wgmma_16bit/values.hpp"
+#include "mla/mainloop/sm90/wgmma_16bit/widening_producer.hpp"
 #include "mla/work/piece.hpp"
 
 namespace mla::detail::sm90::wgmma_16bit {
@@ -41,7 +45,7 @@ class consumer {
   }
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
-    const logit_scale<Config> to_logit(args, 1.0F);
+    const logit_scale<Config> to_logit(args, power_of_two(-ops::tile_exponent));
     post_next_piece();
     place_ = arch::wgmma_layout::fresh();
     softmax_.start(piece);
@@ -61,7 +65,7 @@ class consumer {
 
     // Taking the next q now lets the producer go on while the output is written.
     if (has_next_piece()) take_query();
-    output_scale_ = reader_of(args).scale() * power_of_two(-ops::weight_exponent);
+    output_scale_ = reader_of(args).scale() * power_of_two(-ops::weight_exponent - ops::tile_exponent);
   }
 
   template <class Visit>
@@ -178,6 +182,9 @@ template <class Config>
 struct loop : by_role<Config> {
  private:
   static constexpr tile requested = Config::sm_90a_tile;
+  static constexpr bool widened = operands<Config>::widened;
+  /// The products' operands take 208 registers, or 192 with no rope part, and cannot use the first 24.
+  static constexpr int consumer_registers = widened ? 224 : 240;
   static constexpr int most_stages = operands<Config>::latent_width == 512 ? 2 : 3;
   static constexpr int stages = requested.stages != automatic ? requested.stages : most_stages;
   static_assert(
@@ -200,12 +207,13 @@ struct loop : by_role<Config> {
   template <class Pieces, class Body>
   MLA_DEVICE static void run(storage& shared, const Pieces& pieces, Body body) {
     if (arch::wave_index() >= 8) {
-      arch::setmaxnreg_dec<24>();
-      follow<producer<Config, storage>>(shared, pieces, body);
+      arch::setmaxnreg_dec<504 - (2 * consumer_registers)>();
+      follow<std::conditional_t<widened, widening_producer<Config, storage>, producer<Config, storage>>>(
+          shared, pieces, body);
       arch::cp_async_commit();  // the wait covers only closed batches
       arch::cp_async_wait<0>();
     } else {
-      arch::setmaxnreg_inc<240>();  // the products' operands take 208, and cannot use the first 24
+      arch::setmaxnreg_inc<consumer_registers>();
       consumer<Config, storage, const Pieces>(shared, pieces).run(body);
     }
   }

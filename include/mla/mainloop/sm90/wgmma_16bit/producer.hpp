@@ -44,7 +44,7 @@ class producer {
       const int leader = first / tile_tokens % 2;
       if (leader == 0) {
         const int token = piece.begin + first + own_token();
-        row = reader.locate(entry, token, piece.end);
+        row = reader.locate(piece.request.tokens, entry, token, piece.end);
         entry = entry_at(token + lookup_tokens);
       }
       load_tile<sizeof(typename ops::latent_type)>(reader.source(row), leader, policy);

@@ -6,9 +6,11 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mla/arch/nvidia/wgmma.hpp"
 #include "mla/mainloop/sm90/ring.hpp"
+#include "mla/mainloop/sm90/wgmma_16bit/formats.hpp"
 #include "mla/mask/visible.hpp"
 
 namespace mla::detail::sm90::wgmma_16bit {
@@ -36,11 +38,13 @@ using tile_scores = float[tile_tokens / 2];
 inline constexpr int tile_steps = tile_tokens / step;
 using tile_weights = arch::register_operand[tile_steps];
 
-/// The latent ring holds `Stages` tiles and a half.
+/// The latent ring holds `Stages` tiles and a half. Where rows are widened, their staging area takes the room
+/// of that half and of the rope part.
 template <class Config, int Stages>
 struct loop_storage {
   static constexpr int half_blocks = operands<Config>::latent_width / 2 / value_block::values;
-  static constexpr int half_slots = (2 * Stages) + 1;
+  static constexpr bool widened = operands<Config>::widened;
+  static constexpr int half_slots = (2 * Stages) + (widened ? 0 : 1);
   static constexpr int rope_slots = Stages - 1;  // only the scores need a rope part
   static constexpr int header_slots = 4;
   static_assert(Stages < header_slots);
@@ -52,8 +56,8 @@ struct loop_storage {
   };
 
   value_block halves[half_slots][half_blocks];
-  value_block ropes[rope_slots];
-  value_block query[2][half_blocks - 1];  // see held_query
+  std::conditional_t<widened, staged_rows, value_block[rope_slots]> side;  // the rope parts, or else that
+  value_block query[2][half_blocks - 1];                                   // see held_query
 
   // What a tile's leader posts. Each warp posts to the one that has the same rows.
   value_block weights;
@@ -66,19 +70,22 @@ struct loop_storage {
 
   MLA_DEVICE void prepare(int lane) {
     if (lane < 3 * header_slots) {
-      // At the first section, the producer's threads that write the states arrive twice.
-      headers[lane / 3].full[lane % 3].init(arch::warpgroup_size + (lane % 3 == 0 ? tile_tokens : 0));
+      // At the first section of copied rows, the producer's threads that write the states arrive twice.
+      headers[lane / 3].full[lane % 3].init(arch::warpgroup_size +
+                                            (lane % 3 == 0 && !widened ? tile_tokens : 0));
       headers[lane / 3].empty[lane % 3].init(2 * arch::warpgroup_size);
     }
     if (lane < 4) posted[lane].init(arch::wave_size);
   }
 
-  [[nodiscard]] MLA_DEVICE const value_block* blocks_of(unsigned tile, tile_section section) const {
-    if (section == tile_section::rope) return &ropes[tile % rope_slots];
+  [[nodiscard]] MLA_DEVICE value_block* blocks_of(unsigned tile, tile_section section) {
+    if constexpr (!widened) {
+      if (section == tile_section::rope) return &side[tile % rope_slots];
+    }
     return halves[((2 * tile) + static_cast<unsigned>(section)) % half_slots];
   }
 
-  [[nodiscard]] MLA_DEVICE arch::shared_address address_of(unsigned tile, tile_section section) const {
+  [[nodiscard]] MLA_DEVICE arch::shared_address address_of(unsigned tile, tile_section section) {
     return arch::address_of(blocks_of(tile, section));
   }
 
@@ -106,9 +113,13 @@ struct loop_storage {
     const auto wait_for = [&](unsigned earlier, tile_section held) {
       empty(earlier, held).wait(lap_of(earlier));
     };
-    if (section == tile_section::leader_half) wait_for(tile - Stages - 1, tile_section::follower_half);
-    if (section == tile_section::follower_half) wait_for(tile - Stages, tile_section::leader_half);
-    if (section == tile_section::rope) wait_for(tile - rope_slots, tile_section::rope);
+    if constexpr (widened) {
+      wait_for(tile - Stages, section);
+    } else {
+      if (section == tile_section::leader_half) wait_for(tile - Stages - 1, tile_section::follower_half);
+      if (section == tile_section::follower_half) wait_for(tile - Stages, tile_section::leader_half);
+      if (section == tile_section::rope) wait_for(tile - rope_slots, tile_section::rope);
+    }
   }
 
  private:
