@@ -3,6 +3,7 @@
     python bench/compare.py                                   # the grid: batch 4 to 256, length 1024 and 8192
     python bench/compare.py --shape 3x1000 --pad-to 256       # as in a graph that was captured for 256 requests
     python bench/compare.py --shape 64x8192q1-4 --heads 128   # 1, 2, 3, 4, 1, ... query tokens
+    python bench/compare.py --shape 24x512 --cache v4 v41     # a top 512, and a window of 128 in a cache of its own
     python bench/compare.py --lengths batch.txt               # one batch, a cache length per line
     python bench/compare.py --workloads workloads.csv         # a batch per line, as batch,total_tokens
 
@@ -24,7 +25,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "bench"), str(ROOT / "test" / "python")]  # the second has the float64 reference
 
-from comparison.cases import read_cases  # noqa: E402
+from comparison.cases import SPARSE_CACHES, read_cases  # noqa: E402
 from comparison.results import Result, Setup, command_line, plot, print_table, save, tabulate  # noqa: E402
 from comparison.supervisor import WorkerError, measure_all  # noqa: E402
 
@@ -45,7 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--shape", nargs="+", action="extend", default=[], help="such as 65536+63x512, or 63x8192+8192q2")
     add("--lengths", nargs="+", action="extend", type=Path, default=[], metavar="FILE")
     add("--workloads", nargs="+", action="extend", type=Path, default=[], metavar="CSV", help="tokens shared evenly")
-    add("--cache", nargs="+", choices=("bf16", "fp8", "sparse"), default=["bf16", "fp8"], help="mla's q is bf16 in all")
+    add("--cache", nargs="+", choices=("bf16", "fp8", *SPARSE_CACHES), default=["bf16", "fp8"], help="q is bf16")
     add("--page-size", nargs="+", type=positive, default=[1, 64])
     add("--heads", type=positive, default=16)
     add("--queries", type=positive, default=1, help="query tokens per request")
@@ -73,8 +74,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.heads > 256:
         parser.error(f"argument --heads: expected 1 to 256, got {options.heads}")
-    if options.top_k and "sparse" not in options.cache:
-        parser.error("--top-k needs --cache sparse")
+    if options.top_k and not set(SPARSE_CACHES) & set(options.cache):
+        parser.error("--top-k needs --cache sparse, v4 or v41")
     options.out = options.out or Path("build/compare", time.strftime("%Y%m%d-%H%M%S"))
     if earlier := [name for name in ("results.csv", "results.json", "plot.png") if (options.out / name).exists()]:
         parser.error(f"{options.out / earlier[0]} exists already; give another --out")

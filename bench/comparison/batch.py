@@ -9,7 +9,7 @@ from reference import DEVICE, attend, ds_v32_rows, ds_v32_values, ints
 from torch import Tensor
 
 import mla
-from comparison.cases import Case, Request
+from comparison.cases import SPARSE_CACHES, Case, Request
 from mla.compat.aiter import dtypes
 
 ON_GPU = DEVICE.type == "cuda"
@@ -19,14 +19,14 @@ ENGINE_POOL_ROWS = 1 << 22  # on a GPU, pages lie all over at least this many ro
 MOST_TABLE_ENTRIES = 1 << 28
 
 
-def make_pool(rows: int, cache: str) -> Tensor:
-    """[rows, width] of N(0,1) values."""
+def make_pool(pages: int, page_size: int, cache: str) -> Tensor:
+    """[pages, page_size, width] of N(0,1) values."""
     width, dtype = {"bf16": (576, torch.bfloat16), "fp8": (576, dtypes.fp8), "sparse": (656, torch.uint8)}[cache]
-    pool = torch.empty(rows, width, dtype=dtype, device=DEVICE)
+    pool = torch.empty(pages * page_size, width, dtype=dtype, device=DEVICE)
     for part in pool.split(1 << 18):
         values = torch.randn(len(part), 576, device=DEVICE)
         part.copy_(ds_v32_rows(values) if cache == "sparse" else values / FP8_SCALE if cache == "fp8" else values)
-    return pool
+    return pool.view(pages, page_size, width)
 
 
 class Layout:
@@ -36,10 +36,10 @@ class Layout:
         self.cache, self.page_size, self.heads = case.cache, case.page_size, options.heads
         self.requests = case.workload.requests
         self.tokens = sum(request.queries for request in self.requests) + case.workload.padding_tokens
-        if case.cache == "sparse":
+        if case.cache in SPARSE_CACHES:
             self.requests = [Request(length, 1) for length, queries in self.requests for _ in range(queries)]
             self.requests += [Request(0, 1)] * case.workload.padding_tokens
-        self.rows_per_entry = 1 if case.cache == "sparse" else case.page_size
+        self.rows_per_entry = 1 if case.cache in SPARSE_CACHES else case.page_size
         self.counts = [-(-request.length // self.rows_per_entry) for request in self.requests]
         self.cached_tokens = sum(request.length for request in self.requests)
         self.most_queries = max(request.queries for request in self.requests)
@@ -61,10 +61,12 @@ class Layout:
 class Batch(Layout):
     """The inputs of the calls in a graph, but for q. As in an engine, the calls share lengths but not pages."""
 
+    width = 576  # of q
+
     def __init__(self, case: Case, options: argparse.Namespace, pool: Tensor) -> None:
         super().__init__(case, options)
         self.causal = not options.non_causal
-        self.rows = pool[: self.pool_pages * self.page_size].view(self.pool_pages, self.page_size, -1)
+        self.rows = pool[: self.pool_pages]
         self.scale = torch.full((1,), FP8_SCALE, device=DEVICE) if self.cache == "fp8" else None
         self.lengths = ints([request.length for request in self.requests])
         self.qo_indptr = ints([0, *itertools.accumulate(request.queries for request in self.requests)])
@@ -90,12 +92,17 @@ class Batch(Layout):
     @functools.cached_property
     def tables(self) -> list[Tensor]:
         """For each call a block table, or top-k lists."""
-        sparse, batch, needed = self.cache == "sparse", len(self.requests), max(self.counts)
+        sparse, batch, needed = self.cache in SPARSE_CACHES, len(self.requests), max(self.counts)
         wanted = self._top_k if sparse else min(self._engine_row, MOST_TABLE_ENTRIES // self.calls // batch)
         tables = self.entries.new_full((self.calls, batch, max(wanted, needed)), -1 if sparse else 0)
         requests, columns = (torch.arange(needed, device=DEVICE) < ints(self.counts)[:, None]).nonzero().unbind(1)
         tables[:, requests, columns] = self.entries
         return list(tables)
+
+    def floor_reads(self) -> tuple[Tensor, int, int]:
+        """Each call's entries; the chunks of 16 bytes that an entry names in the pool, and that a call reads."""
+        row_chunks = self.rows[0, 0].nbytes // 16
+        return self.entries, row_chunks * self.rows_per_entry, self.cached_tokens * row_chunks
 
     def exact_output(self, q: Tensor) -> Tensor:
         """Of the last call: [tokens, heads, 512] in float64."""

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+V4_WINDOW = 128  # tokens, which the caches v4 and v41 add to those that a shape names
+SPARSE_CACHES = ("sparse", "v4", "v41")
+
 
 class Request(NamedTuple):
     length: int  # cached tokens, its query tokens among them; with a sparse cache, the live slots of each query token

@@ -30,15 +30,16 @@ def read_rows(
 
 
 def prepare_floor(batch: Batch) -> Attention:
-    row_chunks, words = batch.rows[0, 0].nbytes // 16, batch.rows.view(torch.int32)
-    chunks, sink = batch.cached_tokens * row_chunks, words.new_zeros(1)
+    entries, entry_chunks, chunks = batch.floor_reads()
+    words = batch.rows.flatten(1).view(torch.int32)
+    sink = words.new_zeros(1)
     if chunks > 2**31 - BLOCK:
         raise ValueError("the floor reads at most 32 GiB in a call")
     q = new_query(batch)
     out = q.new_zeros(batch.tokens, batch.heads, 512)
 
     def run(call: int) -> Tensor:
-        arguments = (words, batch.entries[call], sink, chunks, row_chunks * batch.rows_per_entry, BLOCK)
+        arguments = (words, entries[call], sink, chunks, entry_chunks, BLOCK)
         read_rows[(triton.cdiv(chunks, BLOCK),)](*arguments, num_warps=8)
         return out
 

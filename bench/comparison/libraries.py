@@ -14,7 +14,10 @@ from reference import DEVICE, SM_SCALE
 from torch import Tensor
 
 import mla
+from comparison import two_caches
 from comparison.batch import FP8_SCALE, Batch
+from comparison.cases import SPARSE_CACHES
+from comparison.two_caches import TwoCacheBatch
 
 # Without these, vLLM may open a socket to a public address to learn its own, and send usage statistics.
 VLLM_OFFLINE = {
@@ -30,16 +33,32 @@ VLLM_GRAPH_SPLITS = 32  # what vLLM gives FlashAttention-3 in a captured graph
 
 
 class Attention(NamedTuple):
-    q: Tensor  # [tokens, heads, 576], for the layer to write, in the type and layout that the library reads
+    q: Tensor  # [tokens, heads, width], for the layer to write, in the type and layout that the library reads
     run: Callable[[int], Tensor]  # enqueues one of the graph's calls, and returns [tokens, heads, 512]
 
 
 def new_query(batch: Batch, dtype: torch.dtype = torch.bfloat16, heads: int | None = None) -> Tensor:
-    return torch.zeros(batch.tokens, heads or batch.heads, 576, dtype=dtype, device=DEVICE)
+    return torch.zeros(batch.tokens, heads or batch.heads, batch.width, dtype=dtype, device=DEVICE)
+
+
+def prepare_mla_v4(batch: TwoCacheBatch) -> Attention:
+    q = new_query(batch)
+    if batch.cache == "v4":
+        window, compressed = mla.Cache.ds_v4(batch.window_rows), mla.Cache.ds_v4(batch.rows)
+    else:
+        window, compressed = mla.Cache.ds_v41(batch.window_rows), mla.Cache.ds_v41_fp4(batch.rows)
+
+    def run(call: int) -> Tensor:
+        near, far = mla.TopK(batch.windows[call], batch.window_lengths), mla.TopK(batch.tables[call], batch.lengths)
+        return mla.decode(q, window, near, extra=(compressed, far), sm_scale=two_caches.SM_SCALE, sinks=batch.sinks)
+
+    return Attention(q, run)
 
 
 def prepare_mla(_: ModuleType, batch: Batch) -> Attention:
     """Engines pass a page list at page size 1, and a block table above."""
+    if isinstance(batch, TwoCacheBatch):
+        return prepare_mla_v4(batch)
     q = new_query(batch)
     if batch.cache == "sparse":
         cache, lists = mla.Cache.ds_v32(batch.rows), [mla.TopK(slots) for slots in batch.tables]
@@ -55,7 +74,7 @@ def prepare_mla(_: ModuleType, batch: Batch) -> Attention:
 
 def prepare_aiter(aiter_mla: ModuleType, batch: Batch) -> Attention | None:
     """The persistent kernel. With an fp8 cache it wants an fp8 q."""
-    if batch.cache == "sparse" or not batch.causal:
+    if batch.cache in SPARSE_CACHES or not batch.causal:
         return None
     aiter, dtype, most = importlib.import_module("aiter"), batch.rows.dtype, batch.most_queries
     q, q_scale = new_query(batch, dtype), None if batch.scale is None else torch.ones(1, device=DEVICE)
@@ -82,8 +101,31 @@ def prepare_aiter(aiter_mla: ModuleType, batch: Batch) -> Attention | None:
     return Attention(q, run)
 
 
+def prepare_flash_mla_v4(flash_mla: ModuleType, batch: TwoCacheBatch) -> Attention:
+    """As vLLM calls it, with q and the sinks padded to 64 or 128 heads."""
+    q, (plan, _) = new_query(batch, heads=-(-batch.heads // 64) * 64), flash_mla.get_mla_metadata()
+    sinks = torch.nn.functional.pad(batch.sinks, (0, q.shape[1] - batch.heads), value=-torch.inf)
+
+    def run(call: int) -> Tensor:
+        out, _ = flash_mla.flash_mla_with_kvcache(
+            *(q[:, None], batch.window_rows[:, :, None], None, None, 512, plan, None, two_caches.SM_SCALE),
+            is_fp8_kvcache=True,
+            indices=batch.windows[call][:, None],
+            attn_sink=sinks,
+            extra_k_cache=batch.rows[:, :, None],
+            extra_indices_in_kvcache=batch.tables[call][:, None],
+            topk_length=batch.window_lengths,
+            extra_topk_length=batch.lengths,
+        )
+        return out[:, 0, : batch.heads]
+
+    return Attention(q[:, : batch.heads], run)
+
+
 def prepare_flash_mla(flash_mla: ModuleType, batch: Batch) -> Attention | None:
     """It plans in its first call, which is not timed. Its sparse kernel takes only 64 or 128 heads."""
+    if isinstance(batch, TwoCacheBatch):
+        return prepare_flash_mla_v4(flash_mla, batch) if batch.cache == "v4" else None
     if batch.cache == "fp8" or batch.page_size != 64 or not batch.rectangular:
         return None
     sparse, tables = batch.cache == "sparse", batch.tables
@@ -163,7 +205,7 @@ def flashinfer_wrapper(flashinfer_mla: ModuleType, call: int) -> Any:
 
 
 def prepare_flashinfer(flashinfer_mla: ModuleType, batch: Batch) -> Attention | None:
-    if batch.cache == "sparse":
+    if batch.cache in SPARSE_CACHES:
         return None
     q, causal = new_query(batch), batch.causal and batch.most_queries > 1
     wrappers = [flashinfer_wrapper(flashinfer_mla, call) for call in range(batch.calls)]

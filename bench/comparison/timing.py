@@ -19,9 +19,9 @@ RESOLUTION = 0.1  # microseconds. A difference of two times is never reported as
 class Layers:
     """The kernels on either side of the attention, with DeepSeek V3's sizes. Each layer has weights of its own."""
 
-    def __init__(self, tokens: int, heads: int, count: int) -> None:
+    def __init__(self, tokens: int, heads: int, width: int, count: int) -> None:
         self.count = count
-        self.query = randn(tokens, heads, 576)  # N(0,1); the layers rewrite its latent part
+        self.query = randn(tokens, heads, width)  # N(0,1); the layers rewrite its latent part
         self._hidden = randn(heads, tokens, HEAD_WIDTH)
         self._keys = randn(count, heads, HEAD_WIDTH, 512) * HEAD_WIDTH**-0.5
         self._values = randn(count, heads, 512, HEAD_WIDTH)

@@ -16,6 +16,7 @@ from comparison.cases import Case
 from comparison.libraries import Attention
 from comparison.results import Result, Setup
 from comparison.timing import Contender, Layers, make_flush, warm_up
+from comparison.two_caches import ROW_BYTES, TwoCacheBatch, make_pages
 
 OUR_TOLERANCE = 4e-3  # of a request's relative error
 PEER_TOLERANCE = 0.1  # peers may round the probabilities to fp8
@@ -91,8 +92,8 @@ class Worker:
         return contenders
 
     def measure(self, case: Case, pool: Tensor, failures: dict[str, str]) -> Iterator[Result]:
-        batch = Batch(case, self._options, pool)
-        layers = Layers(batch.tokens, batch.heads, 1 if self._options.back_to_back else batch.calls)
+        batch = (TwoCacheBatch if case.cache in ROW_BYTES else Batch)(case, self._options, pool)
+        layers = Layers(batch.tokens, batch.heads, batch.width, 1 if self._options.back_to_back else batch.calls)
         contenders = self._enter(batch, layers, failures)
         for _ in range(self._options.replays + 1):
             for library, contender in contenders.items():
@@ -125,8 +126,17 @@ def work(
     worker = Worker(options, parent)
     parent.send(("setup", worker.load(absent)))
     rows = max(Layout(case, options).pool_pages * case.page_size for case in cases)
-    pool_for = functools.lru_cache(maxsize=1)(functools.partial(make_pool, rows))
+
+    @functools.lru_cache(maxsize=1)
+    def pool_for(cache: str, page_size: int) -> Tensor:
+        pages = -(-rows // page_size)
+        return (
+            make_pages(pages, page_size, ROW_BYTES[cache][1])
+            if cache in ROW_BYTES
+            else make_pool(pages, page_size, cache)
+        )
+
     for case in cases:
-        parent.send(("results", list(worker.measure(case, pool_for(case.cache), crashed))))
+        parent.send(("results", list(worker.measure(case, pool_for(case.cache, case.page_size), crashed))))
         crashed = {}
         gc.collect()  # a graph that outlived its case could free cuBLAS's workspace under the next one's

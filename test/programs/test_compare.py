@@ -54,6 +54,15 @@ def test_no_peer_can_end_the_run(tmp_path: Path) -> None:
     assert all(isinstance(error, float) and 0 < error < 4e-3 for error in errors)
 
 
+def test_both_caches_of_v4_and_v41_are_read(tmp_path: Path) -> None:
+    (tmp_path / "flash_mla.py").write_text("from mla.compat.flash_mla import *")
+    flags = "--shape 2x40 --top-k 64 --pad-to 3 --cache v4 v41 --page-size 2 --heads 8 --libraries mla flash_mla"
+    compare(tmp_path, flags)
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [(r["cache"], r["library"]) for r in results] == [("v4", "mla"), ("v4", "flash_mla"), ("v41", "mla")]
+    assert all(0 < result["relative_error"] < 4e-3 for result in results)
+
+
 def test_the_plot_takes_the_best_peer_that_was_right() -> None:
     def result(workload: str, library: str, microseconds: float | None, page_size: int = 64) -> dict[str, object]:
         names = {"group": "grid", "cache": "fp8", "page_size": page_size, "workload": workload, "library": library}
