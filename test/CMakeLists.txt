@@ -79,8 +79,8 @@ function(mla_add_suite target backend)
       list(FILTER configs EXCLUDE REGEX
            "^(bf16_list|fn_table|fnuz_list|fn_q_fast|mxfp4_list|v32_sparse|v32_wide|v4_positions|v4_both|v41_sparse) ")
     else()
-      # The simulator runs them all. These have what the audit lacks: a cap, a window, positions and a user's format.
-      list(FILTER configs INCLUDE REGEX "^(mxfp4_table|window_list|v4_positions|int8_list) ")
+      # The simulator runs them all. These have what the audit lacks: a cap, a window, positions, two caches, own formats.
+      list(FILTER configs INCLUDE REGEX "^(mxfp4_table|window_list|v4_positions|v41_sparse|int8_list) ")
     endif()
   endif()
 

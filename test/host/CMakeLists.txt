@@ -4,6 +4,13 @@ target_link_libraries(host_test PRIVATE GTest::gtest_main)
 target_compile_options(host_test PRIVATE -O0)
 mla_add_gtest(host host_test)
 
+# suite.cpu runs the quickest instruction set. These run the others, and are skipped where the processor lacks one.
+foreach(set portable avx2)
+  add_test(NAME suite.cpu.${set} COMMAND suite_cpu --gtest_brief=1 --gtest_filter=Brief.*:Shapes.*:*Data.*:*Cache.*)
+  set_tests_properties(suite.cpu.${set} PROPERTIES ENVIRONMENT "MLA_CPU_INSTRUCTIONS=${set};MLA_TEST_SIZE=small"
+                                                   SKIP_REGULAR_EXPRESSION "MLA_CPU_INSTRUCTIONS: must be")
+endforeach()
+
 option(MLA_CPU_SANITIZERS "Also run the CPU back end under AddressSanitizer and UBSan" ON)
 if(MLA_CPU_SANITIZERS)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)

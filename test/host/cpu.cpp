@@ -1,12 +1,12 @@
 // What only the CPU back end has.
 #include <gtest/gtest.h>
 
-#include <array>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <new>
-#include <numeric>
+#include <optional>
 #include <vector>
 
 #include "solved.hpp"
@@ -53,21 +53,56 @@ TEST(Cpu, ParallelForVisitsEachItemOnce) {
   }
 }
 
-// The suite runs only the widest instructions that the machine has.
-TEST(Cpu, TheNarrowestSimdMultipliesToo) {
-  using detail::host::lanes;
-  std::array<float, 12> a{};  // [4, 3]
-  std::iota(a.begin(), a.end(), 1.0F);
-  std::array<lanes, 3> b{};
-  for (std::size_t j = 0; j < b.size(); ++j) std::iota(b[j].begin(), b[j].end(), static_cast<float>(100 * j));
-  std::array<lanes, 4> c{};
-  for (lanes& row : c) row.fill(7);
-  detail::host::multiply_add<detail::host::simd128>(c.data(), {a.data(), 3, 1}, b.data(), 4, 3,
-                                                    std::make_index_sequence<detail::host::simd_sums>{});
-  for (std::size_t i = 0; i < c.size(); ++i) {
-    for (std::size_t lane = 0; lane < c[i].size(); ++lane) {
-      EXPECT_EQ(c[i][lane],
-                7 + (a[3 * i] * b[0][lane]) + (a[(3 * i) + 1] * b[1][lane]) + (a[(3 * i) + 2] * b[2][lane]));
+TEST(Cpu, RefusesInstructionsThatItLacks) {
+  using namespace detail::host;  // NOLINT(google-build-using-namespace)
+  EXPECT_EQ(instructions_named(nullptr), quickest_instructions());
+  EXPECT_EQ(instructions_named(""), quickest_instructions());
+  EXPECT_EQ(instructions_named("portable"), instructions::portable);
+  EXPECT_EQ(instructions_named("sse9"), std::nullopt);
+  EXPECT_EQ(instructions_named("avx2").has_value(), widest_instructions() == instructions::avx2);
+}
+
+template <class T>
+void expect_every_code_to_widen() {
+  for (int code = 0; code < 1 << (8 * sizeof(T)); ++code) {
+    const T stored{static_cast<decltype(T::bits)>(code)};
+    const float got = detail::host::widened(stored);
+    if (std::isnan(to_float(stored))) {
+      ASSERT_TRUE(std::isnan(got)) << code;
+    } else {
+      ASSERT_EQ(std::bit_cast<int>(got), std::bit_cast<int>(to_float(stored))) << code;
+    }
+  }
+}
+
+TEST(Cpu, WidensEveryCode) {
+  expect_every_code_to_widen<fp16>();
+  expect_every_code_to_widen<fp8_e4m3fn>();
+  expect_every_code_to_widen<fp8_e4m3fnuz>();
+}
+
+TEST(Cpu, WeightsArePowersOfTwoWithEveryInstructionSet) {
+  using namespace detail::host;  // NOLINT(google-build-using-namespace)
+  for (int set = 0; set <= static_cast<int>(widest_instructions()); ++set) {
+    std::vector<lanes> logits(1500);
+    for (std::size_t t = 0; t < logits.size(); ++t) {
+      for (std::size_t row = 0; row < tile_rows; ++row) logits[t][row] = -static_cast<float>(t * row) / 151;
+    }
+    logits[1][1] = -INFINITY;
+    logits[2][2] = NAN;
+    softmax_rows rows{};
+    rows.largest.fill(-3);
+    std::vector<lanes> weights = logits;
+    run_kernel<softmax_rows>(static_cast<instructions>(set), &rows, weights.data(), weights.size());
+    EXPECT_TRUE(std::isnan(rows.sum[2]));
+    EXPECT_EQ(weights[1][1], 0);
+    for (std::size_t row = 3; row < tile_rows; ++row) {
+      EXPECT_EQ(rows.keep[row], 0.125F);
+      for (std::size_t t = 0; t < logits.size(); ++t) {
+        const double exact = std::exp2(double{logits[t][row]});
+        ASSERT_NEAR(weights[t][row], exact, (2e-7 * exact) + 0x1p-150)
+            << "2^" << logits[t][row] << " with set " << set;
+      }
     }
   }
 }

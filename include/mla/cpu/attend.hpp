@@ -1,4 +1,4 @@
-// The CPU's main loop: one tile of query rows against a range of cached tokens, in fp32.
+// The CPU's main loop: one tile of query rows against a range of cached tokens.
 #pragma once
 
 #include <algorithm>
@@ -6,8 +6,7 @@
 #include <cmath>
 #include <cstddef>
 
-#include "mla/cpu/rows.hpp"
-#include "mla/cpu/simd.hpp"
+#include "mla/cpu/operands.hpp"
 #include "mla/mask/mask.hpp"
 
 namespace mla::detail::host {
@@ -19,20 +18,21 @@ struct row_result {
   float lse;  // in base 2
 };
 
-/// Lives on the stack, and takes about 110 KiB of it.
-template <class Config>
+/// Lives on the stack, and takes up to 110 KiB of it.
+template <class Config, class Operands>
 class attention {
  public:
-  attention(const decode_args<Config>& args, const piece& piece) : args_(args) {
-    visible_.fill({0});  // for the rows that the piece leaves unused
+  attention(const decode_args<Config>& args, const piece& piece, instructions set)
+      : operands_(set), args_(args), set_(set), corrupt_(piece.request.tokens.corrupt != 0) {
     load_queries(piece);
-    max_.fill(lowest_logit);
-    corrupt_ = piece.request.tokens.corrupt != 0;
-    for (int token = piece.begin; token < piece.end && !corrupt_;) {
-      token = load_tokens(piece, token);
+    softmax_.largest.fill(lowest_logit);
+    for (int token = locate_next(piece, piece.begin); next_.count > 0 && !corrupt_;) {
+      load_next();
+      token = locate_next(piece, token);
       score();
+      mask();
       weigh();
-      multiply_add(out_.data(), {cached_.data(), 1, width}, weights_.data(), value_width, loaded_);
+      accumulate();
     }
   }
 
@@ -40,98 +40,131 @@ class attention {
   [[nodiscard]] row_result<Config> result(int index) const {
     const auto row = static_cast<std::size_t>(index);
     const double sum = corrupt_ ? not_a_number : sum_[row];
-    const auto factor = static_cast<float>(sum == 0 ? 0 : reader_of(args_).scale() / sum);
+    const double factor = sum == 0 ? 0 : reader_of(args_).scale() / sum;
     row_result<Config> result;
-    for (std::size_t i = 0; i < result.values.size(); ++i) result.values[i] = out_[i][row] * factor;
-    result.lse = static_cast<float>(max_[row] + std::log2(sum));
+    for (std::size_t i = 0; i < value_width; ++i)
+      result.values[i] = static_cast<float>(out_[Operands::place_of(i)][row] * factor);
+    result.lse = static_cast<float>(softmax_.largest[row] + std::log2(sum));
     return result;
   }
 
  private:
-  static constexpr std::size_t width = row_layout<Config>::key_width;
-  static constexpr std::size_t value_width = row_layout<Config>::value_width;
-  static constexpr std::size_t step_tokens = 16;
+  using layout = row_layout<Config>;
+  static constexpr std::size_t width = layout::key_width;
+  static constexpr std::size_t value_width = layout::value_width;
+  static constexpr std::size_t step_tokens = Operands::step_tokens;
   static constexpr float lowest_logit = -3.0e38F;  // finite, so that masked tokens never compute -inf - -inf
 
+  /// The tokens of one step, without those that the table leaves out.
+  struct step {
+    std::array<int, step_tokens> tokens;
+    std::array<row_location, step_tokens> rows;
+    std::size_t count;
+  };
+
   void load_queries(const piece& piece) {
-    for (int index = 0; index < piece.rows; ++index) {
+    for (int index = 0; index < tile_rows; ++index) {
       const auto row = static_cast<std::size_t>(index);
+      visible_[row] = visible_to_row(args_, piece, index);
+      if (index >= piece.rows) continue;
       const query_row place = query_row_of(args_, piece, index);
       std::array<float, width> values;
       read_values<Config::latent>(args_.q.latent.row(place.token, place.head), values.data());
       if constexpr (Config::rope > 0) {
         read_values<Config::rope>(args_.q.rope.row(place.token, place.head), &values[Config::latent]);
       }
-      for (std::size_t i = 0; i < width; ++i) queries_[i][row] = values[i];
-      visible_[row] = visible_to_row(args_, piece, index);
+      operands_.set_query(row, values.data());
     }
   }
 
-  /// Reads rows from `token` on, passing over those that the table leaves out. Returns where it stopped.
-  int load_tokens(const piece& piece, int token) {
+  /// Finds the rows of the step that starts at `token`, and returns where it ends.
+  int locate_next(const piece& piece, int token) {
     const auto reader = reader_of(args_);
-    for (loaded_ = 0; loaded_ < step_tokens && token < piece.end; ++token) {
+    for (next_.count = 0; next_.count < step_tokens && token < piece.end && !corrupt_; ++token) {
       const row_location row = reader.locate(
           piece.request.tokens, reader.entry(piece.request.tokens, token, piece.end), token, piece.end);
-      if (row.state == row_state::corrupt) corrupt_ = true;
+      corrupt_ = row.state == row_state::corrupt;
       if (row.state != row_state::present) continue;
-      read_located_row<Config>(reader, row, &cached_[loaded_ * width]);
-      tokens_[loaded_++] = token;
+      next_.tokens[next_.count] = token;
+      next_.rows[next_.count++] = row;
     }
     return token;
   }
 
-  /// Leaves the masked logits, in base 2, in weights_.
-  void score() {
-    constexpr std::size_t block = 32;  // short sums keep the rounding of large logits within the contract
-    weights_ = {};
-    for (std::size_t i = 0; i < width; i += block) {
-      multiply_add(weights_.data(), {&cached_[i], width, 1}, &queries_[i], loaded_, block);
+  void load_next() {
+    now_ = next_;
+    for (std::size_t t = 0; t < now_.count; ++t) operands_.set_token(t, reader_of(args_), now_.rows[t]);
+  }
+
+  /// Each block of the two products starts on its share of the next step's rows. Asked for all at once, they
+  /// would fill the core's queue of misses, and it would wait for them.
+  [[gnu::always_inline]] void prefetch_next(std::size_t column) const {
+    const auto first_of = [](std::size_t at) { return at * step_tokens / (width + value_width); };
+    for (std::size_t t = first_of(column); t < std::min(first_of(column + block_columns), next_.count); ++t) {
+      const row_source row = reader_of(args_).source(next_.rows[t]);
+      if (has_extra<Config> && next_.rows[t].extra) {
+        prefetch_row<extra_config<Config>>(row);
+      } else {
+        prefetch_row<Config>(row);
+      }
     }
+  }
+
+  void score() {
+    weights_ = {};
+    for (std::size_t column = 0; column < width; column += block_columns) {
+      prefetch_next(column);
+      operands_.score(weights_.data(), column);
+    }
+  }
+
+  /// Turns the scores into masked logits, in base 2.
+  void mask() {
     const float factor = args_.sm_scale * scale_or_one(args_.q.scale) * reader_of(args_).scale();
     const token_window<Config> window(args_);
-    for (std::size_t t = 0; t < loaded_; ++t) {
-      for (std::size_t row = 0; row < tile_rows; ++row) {
-        float logit = weights_[t][row] * factor;
+    for (std::size_t t = 0; t < now_.count; ++t) {
+      for (float& logit : weights_[t]) {
+        logit *= factor;
         if constexpr (Config::logit_cap) logit = args_.logit_cap * std::tanh(logit / args_.logit_cap);
-        const bool seen = visible_[row].sees(tokens_[t]) && !window.has_passed(visible_[row], tokens_[t]);
-        weights_[t][row] = seen ? logit * log2_e : -infinity;
+        logit *= log2_e;
+      }
+      // The first row is the first to be blind to a new token, and the last to an old one.
+      const int token = now_.tokens[t];
+      if (visible_.front().sees(token) && !window.has_passed(visible_.back(), token)) continue;
+      for (std::size_t row = 0; row < tile_rows; ++row) {
+        if (!visible_[row].sees(token) || window.has_passed(visible_[row], token))
+          weights_[t][row] = -infinity;
       }
     }
   }
 
-  /// Turns the logits into weights under the running maximum.
   void weigh() {
+    run_kernel<softmax_rows>(set_, &softmax_, weights_.data(), now_.count);
     for (std::size_t row = 0; row < tile_rows; ++row) {
-      float largest = max_[row];
-      for (std::size_t t = 0; t < loaded_; ++t) largest = std::max(largest, weights_[t][row]);
-      if (largest > max_[row] && sum_[row] != 0) rescale(row, std::exp2(max_[row] - largest));
-      max_[row] = largest;
-      for (std::size_t t = 0; t < loaded_; ++t) {
-        weights_[t][row] = std::exp2(weights_[t][row] - largest);
-        sum_[row] += weights_[t][row];
-      }
+      sum_[row] = (sum_[row] * softmax_.keep[row]) + softmax_.sum[row];
+    }
+    operands_.set_weights(weights_.data(), now_.count);
+  }
+
+  void accumulate() {
+    for (std::size_t column = 0; column < value_width; column += block_columns) {
+      prefetch_next(width + column);
+      operands_.accumulate(out_.data(), softmax_.keep, column, now_.count);
     }
   }
 
-  void rescale(std::size_t row, float factor) {
-    sum_[row] *= factor;
-    for (lanes& column : out_) column[row] *= factor;
-  }
-
-  std::array<lanes, width> queries_{};
+  Operands operands_;
   std::array<lanes, value_width> out_{};
-  std::array<lanes, step_tokens> weights_{};
-  lanes max_{};
+  std::array<lanes, step_tokens> weights_;  // first the scores, then the logits
+  softmax_rows softmax_;
   std::array<double, tile_rows> sum_{};
   std::array<visible_tokens, tile_rows> visible_;
-
-  std::array<float, step_tokens * width> cached_{};  // [loaded_, width]
-  std::array<int, step_tokens> tokens_{};
-  std::size_t loaded_ = 0;
+  step now_;
+  step next_{};
 
   const decode_args<Config>& args_;
-  bool corrupt_ = false;
+  instructions set_;
+  bool corrupt_;
 };
 
 }  // namespace mla::detail::host

@@ -51,18 +51,26 @@ row_result<Config> merge_parts(const decode_args<Config>& args, const piece& pie
   return merged;
 }
 
+/// Out of line, so that a thread's stack holds only the kind of operands that it uses.
+template <class Operands, class Config>
+[[gnu::noinline]] void attend_piece(const decode_args<Config>& args, const piece& piece, instructions set) {
+  const attention<Config, Operands> attended(args, piece, set);
+  for (int row = 0; row < piece.rows; ++row) {
+    if (piece.parts == 1) {
+      store_result(args, query_row_of(args, piece, row), attended.result(row));
+    } else {
+      store_partial(args, piece.partial_row(piece.part) + row, attended.result(row));
+    }
+  }
+}
+
 template <class Config>
 void attend_all(const decode_args<Config>& args, int threads) {
-  schedule<Config>(args).for_each_piece(threads, [&](const piece& piece) {
-    const attention<Config> attended(args, piece);
-    for (int row = 0; row < piece.rows; ++row) {
-      if (piece.parts == 1) {
-        store_result(args, query_row_of(args, piece, row), attended.result(row));
-      } else {
-        store_partial(args, piece.partial_row(piece.part) + row, attended.result(row));
-      }
-    }
-  });
+  const instructions set = chosen_instructions();
+  auto* attend = attend_piece<float_operands<Config>, Config>;
+  const schedule<Config> pieces(args);
+  pieces.for_each_piece(pieces.threads_to_attend(threads),
+                        [&](const piece& piece) { attend(args, piece, set); });
   const row_result<Config> nothing{{}, -infinity};
   for (int token = first_padding_token(args); token < args.tokens; ++token) {
     for (int head = 0; head < args.heads; ++head) store_result(args, {token, head}, nothing);
@@ -74,7 +82,7 @@ template <class Config>
 void merge_all(const decode_args<Config>& args, int threads) {
   const schedule<Config> pieces(args);
   if (!pieces.cuts_any()) return;
-  pieces.for_each_piece(threads, [&](const piece& piece) {
+  pieces.for_each_piece(pieces.threads_to_merge(threads), [&](const piece& piece) {
     for (int row = piece.part; piece.parts > 1 && row < piece.rows; row += piece.parts) {
       store_result(args, query_row_of(args, piece, row), merge_parts(args, piece, row));
     }
@@ -98,7 +106,7 @@ status workspace_size(const decode_args<Config>& args, std::size_t& bytes) {
 template <class Config>
 status check(const decode_args<Config>& args) {
   std::size_t needed = 0;
-  status checked = detail::check_arguments(args);
+  status checked = detail::first_failure({detail::check_arguments(args), detail::host::check_instructions()});
   if (checked.ok()) checked = cpu::workspace_size(args, needed);
   return checked.ok() ? detail::check_workspace(args, needed) : checked;
 }

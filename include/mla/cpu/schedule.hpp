@@ -42,8 +42,10 @@ class schedule {
       work =
           std::min(work + (tiles_of(current) * (std::int64_t{current.tokens.length} + piece_cost)), max_work);
     }
-    useful_threads_ = (work / thread_cost) + 1;
+    work_ = work;
     if (limit_ == 0) {
+      // A piece and its merge cost a tenth of the shortest part, so parts grow while there are a few dozen.
+      part_tokens_ = std::clamp<std::int64_t>(ceil_div<std::int64_t>(work, 32), part_tokens_, 1024);
       part_tokens_ = std::max(part_tokens_, ceil_div<std::int64_t>(work, shares));
       if (work == max_work) part_tokens_ = max_length;
     }
@@ -51,7 +53,11 @@ class schedule {
 
   [[nodiscard]] bool cuts_any() const { return limit_ != 1 && longest_ > part_tokens_; }
 
-  /// Calls body(piece) once for each piece, on any of the threads.
+  /// Of those that the caller allows, the threads that repay their start.
+  [[nodiscard]] int threads_to_attend(int allowed) const { return threads_for(work_, allowed); }
+  [[nodiscard]] int threads_to_merge(int allowed) const { return threads_for(work_ / 16, allowed); }
+
+  /// Calls body(piece) once for each piece, on any of so many threads.
   template <class Body>
   void for_each_piece(int threads, const Body& body) const {
     // Every thread walks the whole batch, and stops at the pieces whose numbers it draws.
@@ -70,8 +76,7 @@ class schedule {
         if (parts > 1 && limit_ == 0) used_partials += parts * current.rows;
       }
     };
-    const auto count = static_cast<int>(std::min<std::int64_t>(thread_count(threads), useful_threads_));
-    parallel_for(count, walk, count);
+    parallel_for(threads, walk, threads);
   }
 
  private:
@@ -79,6 +84,10 @@ class schedule {
   static constexpr int piece_cost = 32;
   static constexpr int thread_cost = 256;
   static constexpr std::int64_t max_work = std::int64_t{1} << 62;  // only corrupt offsets come near it
+
+  static int threads_for(std::int64_t work, int allowed) {
+    return static_cast<int>(std::min<std::int64_t>(thread_count(allowed), (work / thread_cost) + 1));
+  }
 
   static int tiles_of(const request& current) { return ceil_div(current.rows, tile_rows); }
 
@@ -111,7 +120,7 @@ class schedule {
   int limit_;
   int longest_ = 0;
   std::int64_t part_tokens_ = 256;  // a request has a part for every so many tokens, up to the limit
-  std::int64_t useful_threads_ = 1;
+  std::int64_t work_ = 0;
 };
 
 }  // namespace mla::detail::host

@@ -19,7 +19,7 @@ namespace detail::host {
 
 template <class Args>
 status check_call(const Args& args, int threads) {
-  return first_failure({check_arguments(args), check_threads(threads)});
+  return first_failure({check_arguments(args), check_threads(threads), check_instructions()});
 }
 
 /// The positions of the best of a query token's candidates, which it reorders.

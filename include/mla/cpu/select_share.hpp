@@ -151,7 +151,8 @@ class share_scorer {
     std::array<lanes, tile_keys> weighted{};
     for (int block = 0; block < blocks; ++block) {
       std::array<lanes, tile_keys> dots{};
-      multiply_add(dots.data(), {tile_.data(), index_width, 1}, query[block].data(), tile_keys, index_width);
+      run_kernel<product<index_width, 1>>(set_, dots.data(), &keep_all, tile_.data(), query[block].data(),
+                                          dots.size(), query[block].size());
       const float* weights = args_.weights.row(token) + (std::ptrdiff_t{block} * tile_rows);
       for (int j = 0; j < tile_keys; ++j) {
         for (int h = 0; h < tile_rows; ++h)
@@ -176,6 +177,7 @@ class share_scorer {
   const select_args<Config>& args_;
   const select_memory& memory_;
   head_block* queries_;
+  instructions set_ = chosen_instructions();
   key_lookup lookup_{{args_.keys.pages, args_.keys.page_size}};
   std::array<float, 256> values_{};  // of each fp8 code
   std::array<float, std::size_t{tile_keys} * index_width> tile_{};

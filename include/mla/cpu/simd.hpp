@@ -1,81 +1,143 @@
-// The one matrix product of the CPU back end, and the choice of instruction set that it runs on.
+// The two kernels of the CPU back end, a matrix product and a softmax, for vectors of any width.
 #pragma once
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <utility>
 
-#include "mla/core/platform.hpp"
+#include "mla/cpu/instructions.hpp"
 
 namespace mla::detail::host {
 
 /// Query rows that share one read of the cache. They lie across the SIMD lanes, as on the GPUs.
 inline constexpr int tile_rows = 16;
 
-/// One value for each query row.
-struct alignas(64) lanes : std::array<float, tile_rows> {};
+/// One word for each query row.
+template <class Word>
+struct alignas(64) lanes_of : std::array<Word, tile_rows> {};
+using lanes = lanes_of<float>;
 
-using simd128 = float __attribute__((vector_size(16)));
-using simd256 = float __attribute__((vector_size(32)));
+template <class Simd>
+inline constexpr std::size_t simd_width = sizeof(typename Simd::floats) / sizeof(float);
 
-/// Enough independent sums to hide the latency of a multiply-add, and few enough to stay in 16 registers.
-inline constexpr std::size_t simd_sums = 8;
+/// Vectors go by reference, since their calling convention depends on the instruction set.
+template <class To, class From>
+[[gnu::always_inline]] inline void copy_vector(To& to, const From& from) {
+  std::memcpy(&to, &from, sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From));
+}
 
-/// A matrix of floats.
-struct matrix {
-  const float* data;
-  std::size_t row_stride;
-  std::size_t column_stride;
+/// c[i] = keep * c[i] + the sum over j < depth of a[i * RowStride + j * DepthStride] * b[j], for i below
+/// `rows`, which is a multiple of 16. The sum is complete before it joins c, which keeps the rounding error
+/// of a long product small.
+template <std::size_t RowStride, std::size_t DepthStride>
+struct product {
+  template <class Simd, class Word>
+  [[gnu::always_inline]] static void run(lanes* c, const lanes* keep, const Word* a, const lanes_of<Word>* b,
+                                         std::size_t rows, std::size_t depth) {
+    constexpr std::size_t at_once = Simd::sums * simd_width<Simd> / tile_rows;
+    for (std::size_t i = 0; i < rows; i += at_once) {
+      block<Simd>(c + i, *keep, a + (i * RowStride), b, depth, std::make_index_sequence<Simd::sums>{});
+    }
+  }
+
+ private:
+  /// Sum number K covers vector K % vectors of row K / vectors.
+  template <class Simd, class Word, std::size_t... K>
+  [[gnu::always_inline]] static void block(lanes* c, const lanes& keep, const Word* a,
+                                           const lanes_of<Word>* b, std::size_t depth,
+                                           std::index_sequence<K...> /*sums*/) {
+    constexpr std::size_t width = simd_width<Simd>;
+    constexpr std::size_t vectors = tile_rows / width;
+    typename Simd::floats sums[Simd::sums] = {};
+    for (const lanes_of<Word>* end = b + depth; b < end; ++b, a += DepthStride) {
+      (add(sums[K], a[K / vectors * RowStride], b->data()[K % vectors * width]), ...);
+    }
+    (join(c[K / vectors].data()[K % vectors * width], keep.data()[K % vectors * width], sums[K]), ...);
+  }
+
+  template <class Floats, class Word>
+  [[gnu::always_inline]] static void add(Floats& sum, const Word& factor, const Word& first) {
+    Floats values;
+    copy_vector(values, first);
+    sum += factor * values;
+  }
+
+  template <class Floats>
+  [[gnu::always_inline]] static void join(float& first, const float& first_keep, Floats& sum) {
+    Floats old;
+    Floats keep;
+    copy_vector(old, first);
+    copy_vector(keep, first_keep);
+    sum += keep * old;
+    copy_vector(first, sum);
+  }
 };
 
-template <class Simd>
-[[gnu::always_inline]] inline void add_scaled(Simd& sum, float factor, const float* values) {
-  Simd loaded;
-  std::memcpy(&loaded, values, sizeof(Simd));
-  sum += factor * loaded;
-}
+/// The `keep` of a product that only adds.
+inline constexpr lanes keep_all{{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
 
-template <class Simd>
-[[gnu::always_inline]] inline void add_into(float* values, Simd& sum) {
-  add_scaled(sum, 1.0F, values);
-  std::memcpy(values, &sum, sizeof(Simd));
-}
+/// A running softmax for each query row, in base 2.
+struct softmax_rows {
+  lanes largest;  // of all logits so far; finite
+  lanes keep;     // takes what was summed before the last step to the new `largest`
+  lanes sum;      // of the last step's weights
 
-/// Sum number K covers vector K % vectors of row K / vectors of the result.
-template <class Simd, std::size_t... K>
-[[gnu::always_inline]] inline void multiply_add(lanes* c, matrix a, const lanes* b, std::size_t rows,
-                                                std::size_t depth, std::index_sequence<K...> /*sums*/) {
-  constexpr std::size_t width = sizeof(Simd) / sizeof(float);
-  constexpr std::size_t vectors = tile_rows / width;
-  for (std::size_t i = 0; i < rows; i += simd_sums / vectors) {
-    Simd sums[simd_sums] = {};
-    for (std::size_t j = 0; j < depth; ++j) {
-      const float* column = a.data + (i * a.row_stride) + (j * a.column_stride);
-      (add_scaled(sums[K], column[K / vectors * a.row_stride], &b[j][K % vectors * width]), ...);
+  /// One step: turns the logits of `tokens` tokens into weights.
+  template <class Simd>
+  [[gnu::always_inline]] static void run(softmax_rows* rows, lanes* logits, std::size_t tokens) {
+    using floats = Simd::floats;
+    for (std::size_t lane = 0; lane < tile_rows; lane += simd_width<Simd>) {
+      floats before;
+      floats x;
+      copy_vector(before, rows->largest[lane]);
+      floats largest = before;
+      for (std::size_t t = 0; t < tokens; ++t) {
+        copy_vector(x, logits[t][lane]);
+        largest = x > largest ? x : largest;
+      }
+      floats sum{};
+      for (std::size_t t = 0; t < tokens; ++t) {
+        copy_vector(x, logits[t][lane]);
+        x -= largest;
+        raise<Simd>(x);
+        sum += x;
+        copy_vector(logits[t][lane], x);
+      }
+      before -= largest;
+      raise<Simd>(before);
+      copy_vector(rows->keep[lane], before);
+      copy_vector(rows->largest[lane], largest);
+      copy_vector(rows->sum[lane], sum);
     }
-    (add_into(&c[i + (K / vectors)][K % vectors * width], sums[K]), ...);
   }
-}
 
-// Few programs are compiled for more than SSE2, so x86 chooses at run time.
-#if defined(__x86_64__) && !MLA_DEVICE_PASS
-[[gnu::target("avx2,fma")]] inline void multiply_add_avx2(lanes* c, matrix a, const lanes* b,
-                                                          std::size_t rows, std::size_t depth) {
-  multiply_add<simd256>(c, a, b, rows, depth, std::make_index_sequence<simd_sums>{});
-}
-#endif
-
-/// c[i] += the sum over j < depth of a(i, j) * b[j], for i below `rows` rounded up to a multiple of 4. The
-/// sum is complete before it joins c, which keeps the rounding error of a long product small.
-inline void multiply_add(lanes* c, matrix a, const lanes* b, std::size_t rows, std::size_t depth) {
-#if defined(__x86_64__) && !MLA_DEVICE_PASS
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    multiply_add_avx2(c, a, b, rows, depth);
-    return;
+ private:
+  /// x = 2^x for x <= 0, to 2e-7 and exactly for a whole x. It keeps a NaN.
+  template <class Simd>
+  [[gnu::always_inline]] static void raise(Simd::floats& x) {
+    using floats = Simd::floats;
+    constexpr int bias =
+        24;  // until the last step, so that results down to the least subnormal have an exponent
+    const floats lowest = floats{} - (127.0F + bias);
+    x = lowest > x ? lowest : x;
+    // Floats of this size are one apart, so the addition rounds, and leaves an exponent field in the low
+    // bits.
+    constexpr float shift = 0x1.8p23F + 127 + bias;
+    floats whole = x + shift;
+    const floats f = x - (whole - shift);
+    typename Simd::words bits;
+    copy_vector(bits, whole);
+    bits <<= 23;
+    copy_vector(whole, bits);
+    floats series = (f * 1.535336188319500e-4F) + 1.339887440266574e-3F;
+    series = (series * f) + 9.618437357674640e-3F;
+    series = (series * f) + 5.550332471162809e-2F;
+    series = (series * f) + 2.402264791363012e-1F;
+    series = (series * f) + 6.931472028550421e-1F;
+    x = ((series * f) + 1.0F) * whole * (1.0F / (1 << bias));
   }
-#endif
-  multiply_add<simd128>(c, a, b, rows, depth, std::make_index_sequence<simd_sums>{});
-}
+};
 
 }  // namespace mla::detail::host
