@@ -82,7 +82,11 @@ decode_plan plan_decode(const decode_args<Config>& args, int compute_units, serv
       {.tile_rows = loop::shape.rows,
        .costs = loop::costs,
        .small_costs = loops::small::costs,
-       .small_tokens = loops::has_small ? small_tile_tokens(Target, row_bytes, loop::shape.rows) : 0,
+       .small_tokens = loops::has_small
+                           ? small_tile_tokens(Target, row_bytes,
+                                               min(loop::shape.rows, tile_rows_of<Config, Target, Rows>()),
+                                               value_row_of<typename Config::cache>.rotated != 0)
+                           : 0,
        .memory_ratio = memory_over_products(row_bytes, loop::shape.rows),
        .workgroups = compute_units * loop::workgroups_per_cu,
        .most_parts = most_merged_parts},

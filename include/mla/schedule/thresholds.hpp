@@ -51,8 +51,9 @@ inline constexpr int weighed_teams = 4;
 /// no more than so many tokens, a piece's fixed cost included. Hopper's limits are measured, and AMD's is the
 /// low end of an estimate (docs/amd.md).
 inline constexpr int small_tile_rows = 16;
-constexpr int small_tile_tokens(target chip, int row_bytes, int tile_rows) {
+constexpr int small_tile_tokens(target chip, int row_bytes, int tile_rows, bool scaled_values) {
   if (chip != target::sm_90a) return 192;
+  if (scaled_values) return 6 * tile_rows;  // those of V4 and V4.1, which the small tile is slow to widen
   if (tile_rows < 64) return 384;
   return row_bytes < 1024 ? 640 : 448;
 }

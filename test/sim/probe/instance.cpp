@@ -26,6 +26,11 @@ call_shape with_constants(call_shape shape) {
   return shape;
 }
 
+/// A second cache stays empty.
+void size_extra([[maybe_unused]] auto& extra) {
+  if constexpr (requires { extra.cache; }) extra.cache.page_size = 1;
+}
+
 decode_args<config> sizes_and_tables(const call_shape& shape, const page_tables& tables) {
   decode_args<config> args;
   args.batch = static_cast<int>(shape.lengths.size());
@@ -33,6 +38,7 @@ decode_args<config> sizes_and_tables(const call_shape& shape, const page_tables&
   args.heads = shape.heads;
   args.splits = shape.splits;
   args.cache.page_size = shape.page_size;
+  size_extra(args.extra);
   args.sm_scale = shape.sm_scale;
   args.logit_cap = config::logit_cap ? 30 : 0;
   tables.describe(args.pages);

@@ -78,7 +78,11 @@ MLA_DEVICE void cp_async_4(shared_address to, const void* from, int bytes) {
 }
 
 /// For an address that came from another lane, of which the compiler no longer knows the kind of memory.
-MLA_DEVICE std::uint32_t global_word(const std::uint32_t* address) { return __ldca(address); }
+MLA_DEVICE std::uint32_t global_word(const std::uint32_t* address) {
+  std::uint32_t word = 0;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(word) : "l"(address));
+  return word;
+}
 
 /// Closes a batch of copies.
 MLA_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -27,9 +27,11 @@ constexpr auto choose_loop() {
       "On sm_90a a cache must hold the query's 16-bit type or one 8-bit type with no block scales, "
       "one 8-bit type with a float scale for each token, an 8-bit latent part with a float scale for "
       "each multiple of 128 values and a bf16 rope part, MXFP4, or the rows of V4 or V4.1.");
+  // Over rows that it widens, the wgmma_16bit loop is the quicker even with half of its rows empty.
+  constexpr bool rounds_up = wgmma_16bit::operands<Config>::widened && Config::sm_90a_tile.rows == automatic;
   if constexpr (!mma::reads<Config>()) {
     return std::type_identity<no_loop<Config>>{};
-  } else if constexpr (Rows >= 64 && wgmma_16bit::reads<Config>()) {
+  } else if constexpr (Rows >= (rounds_up ? 32 : 64) && wgmma_16bit::reads<Config>()) {
     return std::type_identity<wgmma_16bit::loop<Config>>{};
   } else if constexpr (Rows >= 64 && wgmma_fp8::serves<Config, 64>()) {
     return std::type_identity<wgmma_fp8::loop<Config, 64>>{};

@@ -8,6 +8,7 @@
 #include "mla/arch/nvidia/sm90.hpp"
 #include "mla/arch/nvidia/wgmma.hpp"
 #include "mla/format/format.hpp"
+#include "mla/format/mxfp4.hpp"
 
 namespace mla::detail::sm90 {
 
@@ -30,14 +31,31 @@ MLA_DEVICE vec<float, 4> swap_to_quad(vec<float, 2> left, vec<float, 2> right, b
 
 MLA_DEVICE int quad_in_sixteen(int lane) { return (lane % 2 * 8) + (lane % 4 / 2 * 4); }
 
+/// The rows of V4 and V4.1: fp8 with an E8M0 for each 32 values, or for each 64 before a bf16 tail, or E2M1
+/// with an e4m3 for each 16.
+template <class Row>
+constexpr bool has_scaled_values() {
+  if (Row::scales != scale_kind::exact || Row::latent_width != 512 || Row::rope_width != 0) return false;
+  if (fp8_float<typename Row::latent_type>) return Row::scale_block == (Row::has_tail ? 64 : 32);
+  return std::is_same_v<typename Row::latent_type, fp4_e2m1x2> && fp8_float<typename Row::scale_type> &&
+         Row::scale_block == 16 && !Row::has_tail;
+}
+
 /// How the consumers see a cache whose rows the producer widens: see widener.hpp.
 template <class Config>
 struct as_widened : Config {
   using cache = bf16;
 };
 
-/// Rows of two formats are always widened, since the consumers can read only one.
-template <class Config, bool Widened = has_two_formats<Config>>
+/// Whether the mma loop's producer widens the rows, which is quicker than in both products. It leaves room
+/// for only 16 query rows of one term, but is the only way to read two formats.
+template <class Config>
+inline constexpr bool widens_rows =
+    has_two_formats<Config> ||
+    (has_scaled_values<row_layout<Config>>() && !std::is_same_v<typename Config::query, fp16> &&
+     !Config::sliding_window && Config::sm_90a_tile.rows != 32);
+
+template <class Config, bool Widened = widens_rows<Config>>
 struct operands : row_layout<std::conditional_t<Widened, as_widened<Config>, Config>> {
   using row = row_layout<std::conditional_t<Widened, as_widened<Config>, Config>>;
   static constexpr bool widened = Widened;

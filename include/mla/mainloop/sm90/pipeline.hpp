@@ -1,7 +1,7 @@
 // What the mma and the wgmma_fp8 loop share: the last warpgroup loads tiles into a ring in shared memory, and
 // the waves before it do the math. `Roles` describes those:
 //
-//   rows, waves             of the tile; the waves include the producer's four
+//   rows, waves             of the tile; the waves include the producer's four, or eight if it widens rows
 //   storage                 what the consumers keep for themselves
 //   reserved_bytes          shared memory to leave for the pieces, the scheduler and any other kernel
 //   arrivals                at a tile's `empty`
@@ -62,6 +62,8 @@ struct pipeline : by_role<Config> {
       stages >= 2 && stages <= fitting_stages<Config, Roles>,
       "An sm_90a tile must have at least two stages, and its stages must fit in 227 KiB of shared memory.");
 
+  /// Widening takes two warpgroups where the consumers leave room for them.
+  static constexpr int producer_waves = Roles::waves % 8 == 0 ? 8 : 4;
   /// Consumers that only accumulate have nothing to do until the first tile is scored.
   static constexpr bool has_idle_waves = Roles::waves > 12;
 
@@ -73,8 +75,9 @@ struct pipeline : by_role<Config> {
   static constexpr loop_costs costs = Roles::costs;
 
   using storage = shared_storage<Config, typename Roles::storage, stages>;
-  using loader = std::conditional_t<operands<Config>::widened, widening_producer<Config, storage>,
-                                    producer<Config, storage, Roles::start>>;
+  using loader =
+      std::conditional_t<operands<Config>::widened, widening_producer<Config, storage, producer_waves>,
+                         producer<Config, storage, Roles::start>>;
 
   MLA_DEVICE static void prepare(storage& shared, int lane) {
     if (lane < stages) {
@@ -88,7 +91,15 @@ struct pipeline : by_role<Config> {
   template <class Pieces, class Body>
   MLA_DEVICE static void run(storage& shared, const Pieces& pieces, Body body) {
     const int wave = arch::wave_index();
-    if (wave >= Roles::waves - 4) {
+    if constexpr (operands<Config>::widened) {
+      static_assert(Roles::producer_registers == 0);
+      if (wave >= Roles::waves - producer_waves) return loader(shared).run(pieces, body);
+      auto after_posting = [&, posts = 0U](auto& state, const piece& current) mutable {
+        if (wave == 0) post_piece(shared.pieces, posts++, pieces);
+        body(state, current);
+      };
+      Roles::run(shared, wave, pieces, after_posting);
+    } else if (wave >= Roles::waves - producer_waves) {
       if constexpr (Roles::producer_registers != 0) arch::setmaxnreg_dec<Roles::producer_registers>();
       loader(shared).template run<!has_idle_waves>(pieces, body);
     } else {

@@ -14,32 +14,25 @@ MLA_DEVICE constexpr std::uint32_t bf16_powers(int exponent) {
   return static_cast<std::uint32_t>(127 + exponent) * 0x800080U;
 }
 
-/// The rows of V4 and V4.1: fp8 with an E8M0 for each 32 values, or for each 64 before a bf16 tail, or E2M1
-/// with an e4m3 for each 16.
-template <class Row>
-constexpr bool has_scaled_values() {
-  if (Row::scales != scale_kind::exact || Row::latent_width != 512 || Row::rope_width != 0) return false;
-  if (fp8_float<typename Row::latent_type>) return Row::scale_block == (Row::has_tail ? 64 : 32);
-  return std::is_same_v<typename Row::latent_type, fp4_e2m1x2> && fp8_float<typename Row::scale_type> &&
-         Row::scale_block == 16 && !Row::has_tail;
-}
-
 /// Sixteen neighbouring values, which share a scale in all of those formats, as two chunks of bf16.
 struct widened_unit {
   static constexpr int values = 16;
   vec<std::uint32_t, 4> chunks[2];
 };
 
-/// Widens the unit whose codes lie at `stored`. Its scale is the low byte of `scale`.
 template <class Config>
-MLA_DEVICE widened_unit widen_unit(const unsigned char* stored, std::uint32_t scale) {
+using stored_unit =
+    vec<std::uint32_t, widened_unit::values * element<typename row_layout<Config>::latent_type>::bits / 32>;
+
+/// Its scale is the low byte of `scale`.
+template <class Config>
+MLA_DEVICE widened_unit widen_unit(const stored_unit<Config>& words, std::uint32_t scale) {
   using ops = operands<Config, true>;
   using code = typename row_layout<Config>::latent_type;
   constexpr int bias = ops::tile_exponent - element<code>::widened_exponent;
   widened_unit unit;
   if constexpr (fp8_float<code>) {
     const std::uint32_t factors = min((scale & 0xFF) + bias, 255U) * 0x800080U;
-    const auto words = *reinterpret_cast<const vec<std::uint32_t, 4>*>(stored);
     MLA_UNROLL
     for (int i = 0; i < 8; ++i) {
       unit.chunks[i / 4][i % 4] =
@@ -51,7 +44,6 @@ MLA_DEVICE widened_unit widen_unit(const unsigned char* stored, std::uint32_t sc
     const std::uint32_t factors =
         arch::multiply_bf16(arch::multiply_bf16(ops::widen_bytes(scale, 0, 0), bf16_powers(exponent / 2)),
                             bf16_powers(exponent - (exponent / 2)));
-    const auto words = *reinterpret_cast<const vec<std::uint32_t, 2>*>(stored);
     MLA_UNROLL
     for (int i = 0; i < 8; ++i) {
       // With each code at the top of a byte, this moves seem to s000000eem000000.

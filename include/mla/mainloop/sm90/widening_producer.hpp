@@ -7,39 +7,33 @@
 namespace mla::detail::sm90 {
 
 /// A piece's last tile is widened while the next piece's first is fetched, so that memory is never idle.
-template <class Config, class Storage>
+template <class Config, class Storage, int Waves>
 class widening_producer {
   static constexpr int query_rows = stored_query_rows<decltype(Storage::consumers)>;
 
  public:
   /// At a tile's `full`.
-  static constexpr int arrivals = arch::warpgroup_size;
+  static constexpr int arrivals = Waves * arch::wave_size;
 
   MLA_DEVICE explicit widening_producer(Storage& shared) : shared_(shared), rows_(shared.staged) {}
 
-  /// As producer::run().
-  template <bool PostsSecond, class Pieces, class Body>
+  /// Calls body(*this, piece) for each piece. A consumer posts them, since those have the more time.
+  template <class Pieces, class Body>
   MLA_DEVICE void run(const Pieces& pieces, Body& body) {
-    const bool posts = arch::wave_index() % 4 == 0;
     piece_reader reader(shared_.pieces, pieces.assigned.first);
-    rows_.start(pieces.call.args(), reader.current());
     MLA_NO_UNROLL
-    for (unsigned posted = 0;; ++posted) {
-      if (PostsSecond && posts) post_piece(shared_.pieces, posted, pieces);
-      body(*this, reader.current());
-      if (!reader.advance()) break;
-      rows_.start(pieces.call.args(), reader.current());
-      if (!PostsSecond && posts) post_piece(shared_.pieces, posted + 1, pieces);
-    }
+    do body(*this, reader.current());
+    while (reader.advance());
     rows_.end();
     step(arch::l2_policy(false));
     arch::cp_async_wait<0>();
   }
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
+    rows_.start(args, piece);
     const int end = arch::uniform(piece.end);
     const arch::l2_policy policy(is_read_once(piece));
-    fill_query(args, piece);
+    if (arch::wave_index() % Waves >= Waves - 4) fill_query(args, piece);
     // Even a piece with no token takes a step, since the consumers take its q only after the tile before.
     int first = arch::uniform(piece.begin);
     MLA_NO_UNROLL
@@ -81,7 +75,7 @@ class widening_producer {
   }
 
   Storage& shared_;
-  row_widener<Config> rows_;
+  row_widener<Config, Waves> rows_;
   ring_position<Storage::stages> ring_;
   int queries_ = 0;  // their parity
 };

@@ -5,7 +5,6 @@
 
 #include "mla/format/mxfp4.hpp"
 #include "mla/mainloop/sm90/operands.hpp"
-#include "mla/mainloop/sm90/widen.hpp"
 
 namespace mla::detail::sm90::mma {
 

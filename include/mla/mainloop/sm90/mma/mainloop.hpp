@@ -113,10 +113,12 @@ class consumer {
 template <class Config, int Rows, bool MaySplit = true>
 struct roles {
   /// Whether scorers and accumulators are different warps. Among so many, a warp has registers for one band
-  /// of one term of q.
-  static constexpr bool split = MaySplit && Rows * operands<Config>::query_terms == band_rows;
+  /// of one term of q. Where the producer widens the rows, it has more need of the warps.
+  static constexpr bool split =
+      MaySplit && !operands<Config>::widened && Rows * operands<Config>::query_terms == band_rows;
   static constexpr int rows = Rows;
-  static constexpr int waves = ((split ? 2 : 1) * role_waves) + 4;
+  static constexpr int waves =
+      ((split ? 2 : 1) * role_waves) + (MaySplit && Rows == band_rows && operands<Config>::widened ? 8 : 4);
   using storage = consumer_storage<Config, Rows, split ? 2 : 1>;
   static constexpr int arrivals = role_threads;
   /// The reduce kernel starts beside the split roles as they end, for which it needs a little.

@@ -4,7 +4,6 @@
 #include <type_traits>
 
 #include "mla/mainloop/sm90/operands.hpp"
-#include "mla/mainloop/sm90/widen.hpp"
 
 namespace mla::detail::sm90::wgmma_16bit {
 

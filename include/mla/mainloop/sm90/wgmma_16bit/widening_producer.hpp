@@ -17,7 +17,7 @@ class widening_producer {
   MLA_DEVICE explicit widening_producer(Storage& shared) : shared_(shared) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
-    row_widener<Config> rows(shared_.side);
+    row_widener<Config, 4> rows(shared_.side);
     rows.start(args, piece);
     load_query(args, piece);
     const arch::l2_policy policy(is_read_once(piece));
@@ -64,7 +64,7 @@ class widening_producer {
         const query_row place = query_row_of(args, piece, min(row, piece.rows - 1));
         const auto* from =
             reinterpret_cast<const unsigned char*>(args.q.latent.row(place.token, place.head)) +
-            (half * half_bytes) + (chunk * arch::chunk_bytes);
+            ((half * half_bytes) + (chunk * arch::chunk_bytes));
         const arch::shared_address to =
             arch::swizzled_address(shared_.address_of(tile_, section), row, chunk);
         MLA_UNROLL
