@@ -9,6 +9,15 @@
 
 namespace bench {
 
+/// On AMD with the non-temporal hint, which a tile may ask for too.
+MLA_HOST_DEVICE chunk read_once(const chunk* from) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return mla::detail::arch::global_load<chunk, true>(from);
+#else
+  return *from;
+#endif
+}
+
 /// Reads the rows that a list of entries leads to, and does nothing with them.
 struct read_rows {
   static constexpr int lanes = MLA_GPU ? 16 : 1;  // threads to a row
@@ -30,7 +39,7 @@ struct read_rows {
     chunk read[((most_chunks + lanes - 1) / lanes) + 1] = {};
     for (int step = 0; step * lanes < most_chunks; ++step) {
       const int column = (step * lanes) + lane;
-      if (column < row_chunks) read[step + 1] = rows[(slot * row_chunks) + column];
+      if (column < row_chunks) read[step + 1] = read_once(rows + (slot * row_chunks) + column);
     }
     if (lane == 0 && scale_bytes > 0) read[0] = block_scales[slot * scale_bytes / 16];
     std::uint32_t mixed = 0;

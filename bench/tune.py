@@ -45,16 +45,23 @@ class Tile(NamedTuple):
     rows: int = 0
     waves: int = 0
     stages: int = 0
+    non_temporal: int = 0
+
+    @property
+    def fields(self) -> tuple[int, ...]:
+        return self[: 4 + self.non_temporal]
 
     @property
     def key(self) -> str:
-        return "_".join(map(str, self))
+        return "_".join(map(str, self.fields))
 
     def __str__(self) -> str:
-        return "{" + ", ".join(f".{name} = {value}" for name, value in self._asdict().items() if value) + "}"
+        values = self._asdict() | {"non_temporal": self.non_temporal and "true"}
+        return "{" + ", ".join(f".{name} = {value}" for name, value in values.items() if value) + "}"
 
 
 DEFAULT = Tile()
+SWEPT = Tile._fields[:4]
 
 
 def numbers(text: str) -> list[int]:
@@ -75,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--replays", type=int, default=15)
     parser.add_argument("--back-to-back", action="store_true", help="time the calls alone, not in a model's layers")
     parser.add_argument("--tight-table", action="store_true", help="no larger than the batch needs")
-    for field in Tile._fields:
+    for field in SWEPT:
         parser.add_argument(
             f"--{field}",
             type=numbers,
@@ -95,7 +102,7 @@ def candidates(options: argparse.Namespace, target: str) -> list[Tile]:
     """The rows that hold all of a request's query rows, and half as many: more workgroups may be the better deal."""
     fitting = next((rows for rows in (16, 32) if rows >= options.heads * options.queries), 64)
     sweep = {**SWEEPS[target], "rows": sorted({max(fitting // 2, 16), fitting})}
-    axes = [getattr(options, field) or sweep[field] for field in Tile._fields]
+    axes = [getattr(options, field) or sweep[field] for field in SWEPT]
     return list(dict.fromkeys([DEFAULT, *(Tile(*values) for values in itertools.product(*axes))]))
 
 
@@ -122,7 +129,7 @@ def build(directory: Path, tiles: Sequence[Tile], jobs: int) -> dict[str, str]:
                 print(f"compiling {step[0]}", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
                 log = []
             elif line.startswith("FAILED:"):
-                tile = re.search(r"tune_(\d+_\d+_\d+_\d+)", line)
+                tile = re.search(r"tune_(\d+(?:_\d+)+)", line)
                 log = failures.setdefault(tile[1] if tile else "", [])
             log.append(line)
 
@@ -162,7 +169,7 @@ def print_config(options: argparse.Namespace, target: str, times: dict[Tile, flo
     members = [*CONFIGS[options.config], f"static constexpr mla::tile {target}_tile{best};"]
     print("struct my_config : mla::default_config {", *(f"  {member}" for member in members), "};", sep="\n")
     if best != DEFAULT:
-        print(f"\nIn Python: mla.decode(..., tile=mla.Tile{tuple(best)})")
+        print(f"\nIn Python: mla.decode(..., tile=mla.Tile{best.fields})")
 
 
 def tune(options: argparse.Namespace) -> int:
@@ -173,7 +180,8 @@ def tune(options: argparse.Namespace) -> int:
     directory = options.build / f"tune-{options.target}"
     definitions = [f"-DMLA_BENCH_CONFIGS={options.config}", f"-DMLA_TUNE_TARGET={target}"]
     definitions.append("-DMLA_BENCH_TABLES=" + ("page_list" if options.page_size == 1 else "block_table"))
-    definitions.append("-DMLA_TUNE_TILES=" + ";".join(tile.key for tile in tiles))
+    hinted = {tile: tile._replace(non_temporal=1) for tile in tiles if target != "sm_90a"}
+    definitions.append("-DMLA_TUNE_TILES=" + ";".join(tile.key for tile in [*tiles, *hinted.values()]))
     if subprocess.run(
         [str(SCRIPT), "--configure", options.target, str(directory), *definitions], check=False
     ).returncode:
@@ -183,21 +191,29 @@ def tune(options: argparse.Namespace) -> int:
     flags = benchmark_flags(options)
     build(directory, [DEFAULT], options.jobs)
     times = {DEFAULT: measure(directory / "bin" / f"tune_{DEFAULT.key}", flags)}
-    print(f"[1/{len(tiles)}] the default: {times[DEFAULT]:.1f} us", flush=True)
+    total = len(tiles) + bool(hinted)
+    print(f"[1/{total}] the default: {times[DEFAULT]:.1f} us", flush=True)
 
-    refused = build(directory, tiles, options.jobs)
-    faults = 0
-    for number, tile in enumerate(tiles[1:], start=2):
-        if tile.key in refused:
-            outcome = f"does not compile. {refused[tile.key]}"
-        else:
-            try:
-                times[tile] = measure(directory / "bin" / f"tune_{tile.key}", flags)
-                outcome = f"{times[tile]:.1f} us"
-            except TuneError as error:
-                outcome = f"FAILED: {error}"
-                faults += 1
-        print(f"[{number}/{len(tiles)}] {tile}: {outcome}", flush=True)
+    def try_tiles(batch: Sequence[Tile], first: int) -> int:
+        """Returns how many failed."""
+        refused = build(directory, batch, options.jobs) if batch else {}
+        faults = 0
+        for number, tile in enumerate(batch, start=first):
+            if tile.key in refused:
+                outcome = f"does not compile. {refused[tile.key]}"
+            else:
+                try:
+                    times[tile] = measure(directory / "bin" / f"tune_{tile.key}", flags)
+                    outcome = f"{times[tile]:.1f} us"
+                except TuneError as error:
+                    outcome = f"FAILED: {error}"
+                    faults += 1
+            print(f"[{number}/{total}] {tile}: {outcome}", flush=True)
+        return faults
+
+    faults = try_tiles(tiles[1:], 2)
+    if hinted:  # the hint changes no instruction but the loads, so only the best shape is tried with it
+        faults += try_tiles([hinted[min(times, key=times.__getitem__)]], total)
     print_config(options, target, times)
     return 1 if faults else 0
 

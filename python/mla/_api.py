@@ -499,6 +499,8 @@ def _expect_tile(tile: object) -> None:
         raise TypeError(f"tile: expected an mla.Tile, got {type(tile).__name__}")
     if not all(type(field) is int and field >= 0 for field in tile):
         raise ValueError(f"tile: expected integers that are not negative, got {tile}")
+    if tile.non_temporal > 1:
+        raise ValueError(f"tile: expected a non_temporal of 0 or 1, got {tile}")
 
 
 def _is_base_two(lse_base: LseBase) -> bool:

@@ -127,7 +127,7 @@ def decode_kernel(
     rows = 0 if target == "cpu" else _jit.kernel_rows(max(requests, 1), max(tokens, 1), heads, batch_invariant)
     shape: tuple[int, ...] = ()
     if tile is not None and any(tile):
-        shape, rows = (tile[0], tile[1] or rows, tile[2], tile[3]), 0
+        shape, rows = (tile[0], tile[1] or rows, tile[2], tile[3], *filter(None, tile[4:])), 0
     types = (STORED[query], name, UNQUANTIZED[output], paging)
     sizes = (latent, rope, heads, page_size)
     config = _configs.Decode(target, *types, *sizes, shape, precision, logit_cap, rows, window, interleaved, extra)

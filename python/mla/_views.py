@@ -274,3 +274,5 @@ class Tile(NamedTuple):
     rows: int = 0
     waves: int = 0
     stages: int = 0
+    non_temporal: int = 0
+    """1 has an AMD GPU load the cache with the hint that each row is read once."""

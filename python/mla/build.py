@@ -61,7 +61,9 @@ def _positive(text: str) -> int:
 
 def _tile(text: str) -> tuple[int, ...]:
     fields = text.split(",")
-    if len(fields) != 4 or not all(field.isdigit() for field in fields) or int(fields[1]) == 0:
+    if fields[4:] == ["0"]:
+        fields.pop()
+    if len(fields) < 4 or fields[4:] not in ([], ["1"]) or not all(map(str.isdigit, fields)) or int(fields[1]) == 0:
         raise argparse.ArgumentTypeError(f"expected TOKENS,ROWS,WAVES,STAGES with ROWS above 0, got {text}")
     return tuple(map(int, fields))
 
@@ -102,7 +104,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     several("--page-size", type=_positive, help="needed for decode on a GPU")
     add("--query-tokens", default=1, type=_positive, help="the most query tokens per request (default: 1)")
     several("--rows", type=_positive, help="the kernels, by their tile's rows; by default, each that a call may choose")
-    several("--tile", type=_tile, help="TOKENS,ROWS,WAVES,STAGES, for calls that pass this mla.Tile")
+    several("--tile", type=_tile, help="TOKENS,ROWS,WAVES,STAGES[,1], for calls that pass this mla.Tile")
     several("--precision", default=["accurate"], choices=("accurate", "fast"))
     add("--logit-cap", action="store_true", help="for calls with a logit cap")
     add("--window", action="store_true", help="for calls with a sliding window")

@@ -244,6 +244,7 @@ def test_an_engines_command_covers_each_tile_that_its_query_tokens_need():
         ("--heads 16", [((), 16), ((), 64)]),  # the second for batch invariance
         ("--heads 16 --paging top_k --query-tokens 4", [((), 16)]),
         ("--tile 0,32,0,0", [((0, 32, 0, 0), 0), ((), 32), ((), 64)]),
+        ("--tile 64,16,4,2,1", [((64, 16, 4, 2, 1), 0)]),
         ("--tile 0,48,0,0", [((0, 48, 0, 0), 0)]),
     ],
 )

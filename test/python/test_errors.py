@@ -67,6 +67,7 @@ DECODE_FAULTS = [
     (lambda b: {"num_splits": "4"}, TypeError, "num_splits: expected None or an integer, got str"),
     (lambda b: {"logit_cap": torch.ones(1)}, TypeError, "logit_cap: expected None or a number, got Tensor"),
     (lambda b: {"tile": (64, 16)}, TypeError, "tile: expected an mla.Tile, got tuple"),
+    (lambda b: {"tile": mla.Tile(non_temporal=2)}, ValueError, "tile: expected a non_temporal of 0 or 1"),
     (lambda b: {"tile": mla.Tile(rows=-1)}, ValueError, "tile: expected integers that are not negative, got Tile(tokens=0, rows=-1"),
     (lambda b: {"q_scale": "1"}, TypeError, "q_scale: expected a tensor or a number, got str"),
     (lambda b: {"q_scale": math.nan}, ValueError, "q_scale: expected a positive finite float32 value, got nan"),

@@ -72,6 +72,21 @@ MLA_KERNEL(reducer::max_threads, reducer::workgroups_per_cu) void scaling_reduce
       [&](const block::result& result) { store_scaled(workgroup.args(), result, factor); });
 }
 
+/// Stores 1 where the lane has the place in its wave that lets a store fill whole lines, and otherwise 0.
+MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void placing_decode(const arguments args,
+                                                                                 const decode_plan plan) {
+  decoder workgroup(args, plan);
+  workgroup.schedule();
+  workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
+    workgroup.attend(state, piece);
+    workgroup.for_each_result(state, piece, [&](block::result result) {
+      const bool in_place = result.column / 4 % 16 == lane() % 16 && result.head % 4 == lane() / 16;
+      std::ranges::fill(result.values.values, in_place ? 1.0F : 0.0F);
+      block::store(args, result);
+    });
+  });
+}
+
 /// q is 0. Page 0 holds ones and page 1 fives. The first request has both and is cut; the second has one
 /// token.
 class OwnKernel : public testing::Test {
@@ -127,6 +142,15 @@ TEST_F(OwnKernel, EachEpilogueFinishesItsOwnRequests) {
           .ok());
   EXPECT_EQ(count(0, 6), token_values);
   EXPECT_EQ(count(1, 10), token_values);
+}
+
+TEST_F(OwnKernel, SixteenLanesHoldNeighbouringColumnsOfOneRow) {
+  args.splits = 1;
+  ASSERT_TRUE(make_plan(args, plan).ok());
+  ASSERT_TRUE(detail::arch::launch(placing_decode, {plan.workgroups, plan.threads, plan.shared_bytes},
+                                   nullptr, args, plan)
+                  .ok());
+  EXPECT_EQ(count(0, 1), token_values);
 }
 
 TEST_F(OwnKernel, TheLibrarysReduceMayFollow) {

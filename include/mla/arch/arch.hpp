@@ -9,6 +9,7 @@
 //   sync_workgroup()                  a barrier that orders shared memory
 //   shared_memory<T>()                the launch's dynamic shared memory, aligned to 1024 bytes
 //   reread_parameter(value, offset)   a kernel parameter at that offset; earlier reads of it need not be kept
+//   prefetch_parameters<Bytes>()      a hint that so many bytes of the kernel's parameters will be read
 //   uniform(x)                        x, which the caller knows to be the same across the wave
 //   shuffle_xor(x, mask)              x of lane ^ mask; the whole wave must call it
 //   wave_index()                      in a form that the compiler knows to be uniform

@@ -23,6 +23,8 @@ struct tile {
   int rows = automatic;    ///< query rows (heads x query tokens) that share one read of the cache
   int waves = automatic;   ///< waves (warps) in the workgroup
   int stages = automatic;  ///< steps in the load pipeline
+  /// On AMD, whether loads tell the caches that a row is read once. Hopper decides that for each piece.
+  bool non_temporal = false;
 };
 
 struct page_list;

@@ -16,7 +16,9 @@ class call_view {
   /// From a block::parameters.
   template <class Parameters>
   MLA_DEVICE explicit call_view(const Parameters& first)
-      : args_(first.args), plan_(first.plan), is_parameter_(true) {}
+      : args_(first.args), plan_(first.plan), is_parameter_(true) {
+    arch::prefetch_parameters<sizeof(Parameters)>();
+  }
 
   [[nodiscard]] MLA_DEVICE const decode_args<Config>& args() const {
     return is_parameter_ ? arch::reread_parameter(args_, 0) : args_;

@@ -192,4 +192,22 @@ const float* multiply(int k, number type, const void* gathered) {
   return &result[lane() % 16][first_row];
 }
 
+void add_wide_product(const void* gathered, std::span<float, 16> sums) {
+  constexpr int side = 32;
+  if (chip != target::gfx950) violation("this chip has no such MFMA");
+  if (lane() == 0) ++counters().mfma;
+  const auto* codes = static_cast<const std::array<std::array<std::uint8_t, 32>, 2>*>(gathered);
+  const float* values = tables().values[index_of(number::e4m3)].data();
+  for (int r = 0; r < 16; ++r) {
+    const int row = (r / 4 * 8) + (lane() / side * 4) + (r % 4);
+    float sum = 0;
+    for (int half = 0; half < lanes; half += side) {
+      const auto& a = codes[half + row][0];
+      const auto& b = codes[half + (lane() % side)][1];
+      for (std::size_t e = 0; e < a.size(); ++e) sum += values[a[e]] * values[b[e]];
+    }
+    sums[r] += sum;
+  }
+}
+
 }  // namespace mla::sim

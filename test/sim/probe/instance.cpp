@@ -91,6 +91,7 @@ bool try_schedule(call_shape shape) {
   using loop = detail::select_mainloop<config, detail::arch::compiled_target, automatic>;
   std::printf("row_bytes %d\nlatent %d\nthreads %d\nlds_bytes %d\nworkgroups_per_cu %d\n", layout::bytes,
               config::latent, plan.threads, plan.shared_bytes, loop::workgroups_per_cu);
+  std::printf("key_width %d\n", layout::key_width);
   for (const auto& [workgroup, piece] : deal<automatic>(args, plan))
     std::printf("piece %d %d %d %d\n", workgroup, piece.end - piece.begin, piece.rows, piece.parts);
   return true;

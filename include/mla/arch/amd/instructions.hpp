@@ -97,6 +97,20 @@ MLA_DEVICE const T& reread_parameter(const T& value, std::size_t offset) {
   }
 }
 
+/// Brings all of the kernel's first `Bytes` of parameters into the scalar cache in one round trip. Read as
+/// they are needed, each of their lines would miss in turn.
+template <std::size_t Bytes>
+MLA_DEVICE void prefetch_parameters() {
+  if constexpr (inlining) {
+    using in_constant = __attribute__((address_space(4))) const std::uint32_t*;
+    auto* parameters = (in_constant)__builtin_amdgcn_kernarg_segment_ptr();  // NOLINT(*-cast*): as above
+    std::uint32_t mixed = 0;
+    MLA_UNROLL
+    for (std::size_t byte = 0; byte < Bytes; byte += 64) mixed |= parameters[byte / 4];
+    asm volatile("" ::"s"(mixed));
+  }
+}
+
 /// No instruction: the compiler's scheduler moves nothing across this point.
 MLA_DEVICE void hold_order() { __builtin_amdgcn_sched_barrier(0); }
 
@@ -138,6 +152,13 @@ MLA_DEVICE void rare_path() {
 /// line up the loops of waves with different jobs.
 MLA_DEVICE void mark_step() { asm volatile("; end of a step"); }
 
+/// No instruction: marks the next load as a piece's first from the cache, for the same reader.
+MLA_DEVICE void mark_first_rows() {
+  hold_order();
+  asm volatile("; first rows");
+  hold_order();
+}
+
 // ---- Lanes
 
 /// x of the first active lane, in a scalar register.
@@ -155,10 +176,12 @@ MLA_DEVICE std::uint32_t read_lane_at(int byte_address, std::uint32_t x) {
 template <int Bytes>
 using memory_word = std::conditional_t<Bytes == 1, std::uint8_t, native<std::uint32_t, (Bytes + 3) / 4>>;
 
-template <class T>
+/// `NonTemporal` sets the nt bit, which lets the line leave the caches first.
+template <class T, bool NonTemporal = false>
 MLA_DEVICE T global_load(const void* pointer) {
   using global = const __attribute__((address_space(1))) memory_word<sizeof(T)>;
-  const memory_word<sizeof(T)> value = *(global*)pointer;  // NOLINT(*-cast*): as in in_lds
+  auto* source = (global*)pointer;  // NOLINT(*-cast*): as in in_lds
+  const memory_word<sizeof(T)> value = NonTemporal ? __builtin_nontemporal_load(source) : *source;
   return detail::bit_cast<T>(value);
 }
 
@@ -192,13 +215,17 @@ MLA_DEVICE int lds_address(const void* pointer) {
 /// address `destination` + Offset + lane * Bytes. `destination` is the same in all lanes.
 ///
 /// This is asm because the compiler, if it knew of the copy, would wait for it before the next read of LDS.
-template <int Bytes, int Offset>
+template <int Bytes, int Offset, bool NonTemporal = false>
 MLA_DEVICE void copy_to_lds(const void* source, int destination) {
-  static_assert((Bytes == 4 || Bytes == 16) && Offset >= 0 && Offset < 4096);
+  static_assert(((Bytes == 4 && !NonTemporal) || Bytes == 16) && Offset >= 0 && Offset < 4096);
   // A write of m0 needs one wait state before the load. Without inlining, the compiler cannot tell that
   // `destination` fits in it.
   if constexpr (Bytes == 4) {
     asm volatile("s_nop 0\n\tglobal_load_lds_dword %0, off offset:%2" ::"v"(source),
+                 "{m0}"(inlining ? destination : __builtin_amdgcn_readfirstlane(destination)), "n"(Offset)
+                 : "memory");
+  } else if constexpr (NonTemporal) {
+    asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off offset:%2 nt" ::"v"(source),
                  "{m0}"(inlining ? destination : __builtin_amdgcn_readfirstlane(destination)), "n"(Offset)
                  : "memory");
   } else {
@@ -326,6 +353,11 @@ MLA_DEVICE vec<float, 4> mfma_16x16x32(words<4> a, words<4> b, vec<float, 4> sum
 template <fp8_float T>
 MLA_DEVICE vec<float, 4> mfma_16x16x128(words<8> a, words<8> b, vec<float, 4> sum);
 
+/// v_mfma_f32_32x32x64_f8f6f4, likewise. Lane l holds 32 values of row l % 32 of A and of that column of B,
+/// and its sum[r] is [8 (r / 4) + 4 (l / 32) + r % 4][l % 32].
+template <fp8_float T>
+MLA_DEVICE vec<float, 16> mfma_32x32x64(words<8> a, words<8> b, vec<float, 16> sum);
+
 #ifdef __gfx950__
 
 template <half_float T, int Half>
@@ -370,6 +402,13 @@ MLA_DEVICE vec<float, 4> mfma_16x16x128(words<8> a, words<8> b, vec<float, 4> su
   // Literal zeros for both scales select the form without scales.
   return detail::bit_cast<vec<float, 4>>(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
       as_native<int, 8>(a), as_native<int, 8>(b), as_native<float, 4>(sum), 0, 0, 0, 0, 0, 0));
+}
+
+template <fp8_float T>
+MLA_DEVICE vec<float, 16> mfma_32x32x64(words<8> a, words<8> b, vec<float, 16> sum) {
+  static_assert(std::is_same_v<T, fp8_e4m3fn>);
+  return detail::bit_cast<vec<float, 16>>(__builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(
+      as_native<int, 8>(a), as_native<int, 8>(b), as_native<float, 16>(sum), 0, 0, 0, 0, 0, 0));
 }
 
 #endif

@@ -58,6 +58,13 @@ MLA_DEVICE accumulator multiply(const vec<fragment<T>, N>& a, const vec<fragment
   }
 }
 
+/// The same for operands of 32 x 64 on gfx950: see mfma_32x32x64().
+template <class T>
+MLA_DEVICE vec<float, 16> multiply(const vec<fragment<T>, 4>& a, const vec<fragment<T>, 4>& b,
+                                   const vec<float, 16>& sum) {
+  return mfma_32x32x64<T>(detail::bit_cast<words<8>>(a), detail::bit_cast<words<8>>(b), sum);
+}
+
 /// Half `half` of `low`, then the same half of `high`.
 MLA_DEVICE std::uint32_t join_halves(std::uint32_t low, std::uint32_t high, int half) {
   return permute_bytes(high, low, half == 0 ? 0x05040100 : 0x07060302);

@@ -42,6 +42,9 @@ MLA_DEVICE const T& reread_parameter(const T& value, std::size_t /*offset*/) {
   return value;  // NOLINT(bugprone-return-const-ref-from-parameter): never a temporary
 }
 
+template <std::size_t Bytes>
+MLA_DEVICE void prefetch_parameters() {}
+
 MLA_DEVICE int uniform(int x) { return __shfl_sync(~0U, x, 0); }
 MLA_DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0U, x, lane); }
 

@@ -51,6 +51,7 @@ class direct_loader {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) {
       aim_at(first_entries_[s]);
+      if (s == 0) arch::mark_first_rows();
       copy_tile(s);
     }
   }
@@ -133,7 +134,7 @@ class direct_loader {
     const int turn = id_.wave % subtile_waves;
     const unsigned char* source = row + (byte + (turn * slab_bytes));
     const int first = subtile + ((Plane::first_slab + turn) * tile_type::slab_stride);
-    (arch::copy_to_lds<16, Slab * subtile_waves * slab_bytes>(
+    (arch::copy_to_lds<16, Slab * subtile_waves * slab_bytes, Layout::non_temporal>(
          source, first + (Slab * subtile_waves * (tile_type::slab_stride - slab_bytes))),
      ...);
   }

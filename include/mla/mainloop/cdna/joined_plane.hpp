@@ -66,7 +66,7 @@ class joined_plane {
     const unsigned block =
         next_is_extra_ ? column / second::row::scale_block : column / first::row::scale_block;
     scales_[i] = arch::global_load<std::uint8_t>(scales + block);
-    stored_[i] = arch::global_load<words<width / 4>>(values + byte);
+    stored_[i] = arch::global_load<words<width / 4>, Layout::non_temporal>(values + byte);
   }
 
   MLA_DEVICE void store_one(thread_id id, int i, typename Layout::tile_type& tile, int pass) const {

@@ -20,7 +20,7 @@ constexpr bool copies_directly(int tokens) {
 /// Everything that follows from a tile with no `automatic` field.
 template <class Ops, int Tokens, int Rows, int Waves, int Stages>
 struct layout : Ops {
-  static constexpr tile shape{Tokens, Rows, Waves, Stages};
+  static constexpr tile shape{Tokens, Rows, Waves, Stages, Ops::non_temporal};
   static constexpr int tokens = Tokens;
   static constexpr int stages = Stages;
   static constexpr int threads = Waves * arch::wave_size;
@@ -62,13 +62,27 @@ struct layout : Ops {
   /// Making two fp8 terms of q leaves such a wave no registers for a stage of loads.
   static constexpr bool query_before_loads = Ops::latent::all_fp8 && Ops::latent::query_terms == 2;
 
-  /// Accumulating: a wave has a strip of the output's columns, for all rows and tokens.
+  /// Accumulating: a wave has a strip of the output's columns, for all rows and tokens. gfx950 reaches its
+  /// full rate in fp8 only with 32 values of each operand to a lane, which for 64 tokens takes its products
+  /// of 32 x 32.
+  static constexpr bool wide_products =
+      Ops::chip == target::gfx950 && Ops::latent::all_fp8 && Tokens == 64 && Rows >= 32;
+  static constexpr int product_side = wide_products ? 32 : 16;
   static constexpr int strip_columns = Ops::latent::columns / wave_group_waves;
-  static constexpr int strip_products = strip_columns / 16;
+  static constexpr int strip_products = strip_columns / product_side;
+  /// A lane's fragments of a tile for one product, each of eight tokens.
+  static constexpr int fragment_tokens = 8 * arch::wave_size / product_side;
+  static constexpr int fragments = Tokens / fragment_tokens;
 
   /// With specialized waves, the last span's products are left for the second half of a step. If there are no
   /// others, they outlast the softmax, and some are carried on into the next step.
   static constexpr int carried_products = spans == 1 || Ops::latent::all_fp8 ? strip_products / 8 : 0;
+
+  /// Where storage::weights has a span's tokens from 8 * `octet` on, for a row. A wide product reads two row
+  /// groups at once, which must be in different banks.
+  MLA_DEVICE static int weight_place(int row, int octet) {
+    return ((wide_products ? octet ^ (row / group_rows % 2) : octet) * group_rows) + (row % group_rows);
+  }
 
   using tile_type = cache_tile<Ops, Tokens>;
   using storage = cdna::storage<layout>;
@@ -102,8 +116,12 @@ constexpr int default_stages() {
     return fits_in_lds<layout<Ops, Tokens, Rows, Waves, 3>> ? 3 : 2;
   } else if constexpr (Rows == 64 || Waves > wave_group_waves) {
     return 1;  // the step is long enough to cover a load, and registers are short
+  } else if constexpr (Rows == 32 && fp8_float<typename Ops::latent::held> &&
+                       Tokens * Ops::row::bytes >= 36 * 1024) {
+    return 1;  // a stage of 36 KiB that is refilled as it empties; with two, ROCm 6.4 spills
   } else {
-    return Tokens * Ops::row::bytes >= 32 * 1024 ? 2 : 3;
+    // With more rows, further stages would end up in the matrix unit's registers, and moving them is a wait.
+    return min(1 + ceil_div(32 * 1024, Tokens * Ops::row::bytes), Rows == 16 ? 5 : 3);
   }
 }
 
@@ -122,7 +140,7 @@ struct choose_layout {
 
   static constexpr int stages =
       asked.stages != automatic ? asked.stages : default_stages<ops, tokens, Rows, waves>();
-  static_assert(stages >= 1 && stages <= 4, "A CDNA tile must have 1 to 4 stages.");
+  static_assert(stages >= 1 && stages <= 5, "A CDNA tile must have 1 to 5 stages.");
 
   using type = layout<ops, tokens, Rows, waves, stages>;
   static_assert(fits_in_lds<type>,

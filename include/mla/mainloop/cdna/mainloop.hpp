@@ -77,7 +77,11 @@ struct loop {
 
   MLA_DEVICE static void attend(state& mine, const decode_args<Config>& args, const piece& piece) {
     mine.output = {};
-    if (arch::uniform(piece.end - piece.begin) <= 0) return;
+    if (arch::uniform(piece.end - piece.begin) <= 0) {
+      arch::rare_path<rare::empty_piece>();  // or else its zeros would be written ahead of every piece's
+                                             // loads
+      return;
+    }
     if constexpr (layout::specialized) {
       accumulate_piece<layout>(mine.shared, args, piece, mine.output);
     } else {
@@ -92,7 +96,7 @@ struct loop {
   template <class Visit>
   MLA_DEVICE static void for_each_output(state& mine, const decode_args<Config>& args, const piece& piece,
                                          Visit visit) {
-    mine.output.for_each(piece.rows, reader_of(args).scale(), visit);
+    mine.output.for_each(mine.shared, arch::uniform(piece.rows), reader_of(args).scale(), visit);
   }
 
   template <class Visit>

@@ -64,9 +64,14 @@ MLA_DEVICE void score_piece(typename Layout::storage& shared,
   const thread_id id = thread_id::find();
   loader_type loader(shared, args, piece, id);
   scorer<Layout> scoring(shared, args, piece, id);
-  if constexpr (Layout::query_before_loads) scoring.prepare();
-  loader.start();
-  if constexpr (!Layout::query_before_loads) scoring.prepare();
+  // The first barrier is passed when the results of the piece before have left the tiles' place.
+  if constexpr (Layout::direct) arch::sync_workgroup();
+  if constexpr (!Layout::query_before_loads) loader.start();
+  scoring.find_visible(args, piece);
+  scoring.wait();
+  scoring.prepare();
+  if constexpr (Layout::query_before_loads) loader.start();
+  if constexpr (!Layout::direct) arch::sync_workgroup();
   loader.wait_for_first();
   arch::sync_workgroup();
 
@@ -98,6 +103,7 @@ MLA_DEVICE void accumulate_piece(typename Layout::storage& shared,
                                  output_strip<Layout>& output) {
   using loader_type = std::conditional_t<Layout::direct, direct_loader<Layout>, stage_follower<Layout>>;
   loader_type loader(shared, args, piece, output.id());
+  arch::sync_workgroup();
   loader.start();
   loader.wait_for_first();
   arch::sync_workgroup();

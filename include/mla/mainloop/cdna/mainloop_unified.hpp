@@ -21,8 +21,19 @@ MLA_DEVICE void score_and_accumulate(typename Layout::storage& shared,
   using loader_type = std::conditional_t<Layout::direct, direct_loader<Layout>, staged_loader<Layout>>;
   loader_type loader(shared, args, piece, output.id());
   scorer<Layout> scoring(shared, args, piece, output.id());
-  loader.start();
-  scoring.prepare();
+  scoring.find_visible(args, piece);
+  if constexpr (Layout::direct) {
+    // The compiler does not count the copies, so after them its wait for q would be for every stage.
+    scoring.wait();
+    arch::sync_workgroup();  // the results of the piece before have left the tiles' place
+    loader.start();
+    scoring.prepare();
+  } else {
+    loader.start();
+    scoring.wait();
+    scoring.prepare();
+    arch::sync_workgroup();  // the same
+  }
   loader.wait_for_first();
   arch::sync_workgroup();
 

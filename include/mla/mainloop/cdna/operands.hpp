@@ -138,6 +138,7 @@ struct operands {
   using tail = plane<Config, Target, bf16, row::tail_width, row::coded_width, codes::slabs, Specialized>;
 
   static constexpr target chip = Target;
+  static constexpr bool non_temporal = requested_tile<Config, Target>.non_temporal;
   static constexpr bool has_rope = row::rope_width > 0;
   static constexpr bool any_expanded = latent::expanded || (has_rope && rope::expanded);
   static constexpr int slabs = latent::slabs + rope::slabs;

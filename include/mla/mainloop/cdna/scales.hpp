@@ -65,6 +65,16 @@ class load_scale<Plane, fp8_e4m3fn> {
   int shift_;
 };
 
+/// A load's scale that one lane has for its neighbours too.
+struct passed_scale {
+  float scale;
+
+  [[nodiscard]] MLA_DEVICE passed_scale of_lane(int lane) const {
+    return {detail::bit_cast<float>(arch::read_lane_at(4 * lane, detail::bit_cast<std::uint32_t>(scale)))};
+  }
+  [[nodiscard]] MLA_DEVICE float value(int /*word*/) const { return scale; }
+};
+
 /// Brings a row's scales to the tile, one for each of four neighbouring lanes. With fewer, they repeat.
 template <class Layout, scale_kind Kind = Layout::row::scales>
 struct row_scales {

@@ -31,7 +31,7 @@ class scorer {
     subtile_scales<Layout> scales[subtiles];
   };
 
-  /// Returns when q has arrived.
+  /// Starts to load q.
   MLA_DEVICE scorer(storage& shared, const decode_args<config>& args, const piece& piece, thread_id id)
       : shared_(shared),
         id_(id),
@@ -39,10 +39,17 @@ class scorer {
         threshold_(rescale_threshold<config>(Layout::spare_range, arch::uniform(piece.request.rows))),
         window_(args) {
     MLA_UNROLL
-    for (int g = 0; g < groups; ++g) {
-      visible_[g] = visible_to_row(args, piece, row(g));
-      query_[g].load(id_, args, piece, row(g));
-    }
+    for (int g = 0; g < groups; ++g) query_[g].load(id_, args, piece, row(g));
+  }
+
+  /// Call it once before raise_maxima(). For a shard it waits for a load.
+  MLA_DEVICE void find_visible(const decode_args<config>& args, const piece& piece) {
+    MLA_UNROLL
+    for (int g = 0; g < groups; ++g) visible_[g] = visible_to_row(args, piece, row(g));
+  }
+
+  /// Returns when q and the scales have arrived.
+  MLA_DEVICE void wait() {
     MLA_UNROLL
     for (int g = 0; g < groups; ++g) query_[g].wait();
   }
@@ -248,7 +255,7 @@ class scorer {
   /// In the second product a lane group has eight tokens of a span, so this lane's four are half a fragment.
   MLA_DEVICE void write_weights(const per_token& weights, const subtile_scales<Layout>& scales, int s,
                                 int g) const {
-    const int reader = (subtile(s) % 2 * 32) + (id_.lane_group() / 2 * 16) + id_.lane_in_group();
+    const int reader = Layout::weight_place(row(g), (subtile(s) % 2 * 2) + (id_.lane_group() / 2));
     const int word = id_.lane_group() % 2 * int{sizeof(weight)};
     MLA_UNROLL
     for (int copy = 0; copy < Layout::weight_copies; ++copy) {

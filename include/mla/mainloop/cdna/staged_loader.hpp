@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "mla/mainloop/cdna/expand.hpp"
 #include "mla/mainloop/cdna/joined_plane.hpp"
@@ -22,6 +23,14 @@ class staged_plane {
   static constexpr int loads = ceil_div(Plane::stored_bytes / width, lanes);
   static constexpr int growth = Plane::growth;
 
+  /// Where each of a row's loads is one scale block, its lanes load a scale each and pass them round. If all
+  /// loaded all, the compiler would join the bytes in one load, and wait for it at once to take them apart.
+  static constexpr bool shares_scales =
+      Plane::prescaled &&
+      Plane::row::scale_block * element<typename Plane::stored>::bits / 8 == lanes * width;
+  static constexpr int loads_to_a_scale = shares_scales ? lanes : 1;
+  using scale_type = std::conditional_t<shares_scales, passed_scale, load_scale<Plane>>;
+
  public:
   MLA_DEVICE void load(thread_id id, const unsigned char* values, const unsigned char* scales) {
     MLA_UNROLL
@@ -29,16 +38,22 @@ class staged_plane {
   }
 
   MLA_DEVICE void store(thread_id id, typename Layout::tile_type& tile, int pass) const {
+    passed_scale passed{};
+    scale_type all[loads];
     MLA_UNROLL
-    for (int i = 0; i < loads; ++i) store_one(id, i, tile, pass);
+    for (int i = 0; i < loads; ++i) all[i] = scale_of(id, i, passed);
+    if constexpr (shares_scales) arch::hold_order();  // or each would be waited for, behind a write
+    MLA_UNROLL
+    for (int i = 0; i < loads; ++i) store_one(id, i, tile, pass, all[i]);
   }
 
   /// store() and load(), taking turns so that most of the plane is in flight throughout.
   MLA_DEVICE void exchange(thread_id id, typename Layout::tile_type& tile, int pass,
                            const unsigned char* values, const unsigned char* scales) {
+    passed_scale passed{};
     MLA_UNROLL
     for (int i = 0; i < loads; ++i) {
-      store_one(id, i, tile, pass);
+      store_one(id, i, tile, pass, scale_of(id, i, passed));
       arch::hold_order();
       load_one(id, i, values, scales);
       arch::hold_order();
@@ -48,13 +63,26 @@ class staged_plane {
  private:
   MLA_DEVICE void load_one(thread_id id, int i, const unsigned char* values, const unsigned char* scales) {
     const int step = i * lanes * width;
-    stored_[i] = arch::global_load<words<width / 4>>(values + first_byte(id) + step);
-    scales_[i].load(scales, first_byte(id), step);
+    if (shares_scales && i % lanes == 0)
+      scales_[i / lanes].load(scales, min(i + lane_in_row<Layout>(id), loads - 1) * lanes * width, 0);
+    stored_[i] = arch::global_load<words<width / 4>, Layout::non_temporal>(values + first_byte(id) + step);
+    if constexpr (!shares_scales) scales_[i].load(scales, first_byte(id), step);
   }
 
-  MLA_DEVICE void store_one(thread_id id, int i, typename Layout::tile_type& tile, int pass) const {
+  /// Call it for each load in turn, with the same `passed`.
+  [[nodiscard]] MLA_DEVICE scale_type scale_of(thread_id id, int i, passed_scale& passed) const {
+    if constexpr (shares_scales) {
+      if (i % lanes == 0) passed.scale = scales_[i / lanes].value(0);
+      return passed.of_lane(id.lane() - lane_in_row<Layout>(id) + (i % lanes));
+    } else {
+      return scales_[i];
+    }
+  }
+
+  MLA_DEVICE void store_one(thread_id id, int i, typename Layout::tile_type& tile, int pass,
+                            const scale_type& scale) const {
     constexpr int chunk = min(width * growth, 16);
-    const words<width * growth / 4> held = to_held<Plane>(stored_[i], scales_[i]);
+    const words<width * growth / 4> held = to_held<Plane>(stored_[i], scale);
     MLA_UNROLL
     for (int byte = 0; byte < width * growth; byte += chunk) {
       const int in_row = (Plane::first_slab * slab_bytes) + (i * lanes * width * growth) + byte;
@@ -70,7 +98,7 @@ class staged_plane {
   }
 
   words<width / 4> stored_[loads];
-  load_scale<Plane> scales_[loads];
+  load_scale<Plane> scales_[ceil_div(loads, loads_to_a_scale)];
 };
 
 template <class Layout>
@@ -102,6 +130,7 @@ class staged_loader {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) {
       find(stages_[s]);
+      if (s == 0) arch::mark_first_rows();
       load(stages_[s]);
     }
   }

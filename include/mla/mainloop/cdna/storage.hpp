@@ -57,7 +57,13 @@ struct alignas(256) cache_tile {
 
 template <class Layout>
 struct storage {
-  typename Layout::tile_type tiles[Layout::held_tiles];
+  /// See output_exchange. A row's last quad holds its LSE, and staggers the rows over the banks.
+  using strip_rows = vec<float, 4>[Layout::product_side][(Layout::strip_columns / 4) + 1];
+
+  union {
+    typename Layout::tile_type tiles[Layout::held_tiles];
+    strip_rows results[wave_group_waves];
+  };
   /// The probabilities, each where the lane that multiplies by it expects it.
   fragment<typename Layout::weight> weights[Layout::weight_copies][Layout::row_groups][Layout::spans]
                                            [arch::wave_size];

@@ -1,15 +1,14 @@
 // Reads a wave's strip of a tile for the second product, which sums over tokens and so needs it transposed.
 //
-// A strip is Layout::strip_products operands of 16 columns. In each, a lane has one column, and of each span
-// the eight tokens from 8 * lane_group() on. Both readers have:
+// A strip is Layout::strip_products operands of Layout::product_side columns. In each, a lane has one column,
+// and Layout::fragments fragments of eight tokens, from 8 * (lane / product_side) on. Both readers have:
 //
-//   value_strip(tile, thread_id)           reads; from then on the tile may be overwritten
-//   operand(product, span)            as Layout::weight
-//   renew(tile, thread_id, product, span)  reads from another tile in place of an operand that has been
-//   taken;
-//                                     call it for each of a span's products in turn
-//   quad(sums, index)                 four neighbouring columns of a lane's results, which start at column
-//                                     first_column() + index * quad_stride of the strip
+//   value_strip(tile, id)               reads; from then on the tile may be overwritten
+//   operand(product, fragment)          as Layout::weight
+//   renew(tile, id, product, fragment)  reads from another tile in place of an operand that has been taken;
+//                                       call it for each of a fragment's products in turn
+//   quad(sums, index)                   four neighbouring columns of a lane's results, which start at column
+//                                       first_column() + index * quad_stride of the strip
 #pragma once
 
 #include <cstdint>
@@ -19,14 +18,19 @@
 
 namespace mla::detail::cdna {
 
+/// A lane's part of one product.
+template <class Layout>
+using product_sums = vec<float, Layout::product_side * Layout::product_side / arch::wave_size>;
+
 template <class Layout, target Target = Layout::chip>
 class value_strip;
 
-/// gfx950 transposes as it reads. Product p has columns 16 p to 16 p + 15.
+/// gfx950 transposes as it reads, so a product has neighbouring columns.
 template <class Layout>
 class value_strip<Layout, target::gfx950> {
   using held = typename Layout::latent::held;
   static constexpr int size = sizeof(held);
+  static constexpr int side = Layout::product_side;
   static constexpr int products = Layout::strip_products;
 
  public:
@@ -34,38 +38,44 @@ class value_strip<Layout, target::gfx950> {
     MLA_UNROLL
     for (int p = 0; p < products; ++p) {
       MLA_UNROLL
-      for (int span = 0; span < Layout::spans; ++span) renew(tile, id, p, span);
+      for (int index = 0; index < Layout::fragments; ++index) renew(tile, id, p, index);
     }
   }
 
-  MLA_DEVICE void renew(const typename Layout::tile_type& tile, thread_id id, int product, int span) {
+  MLA_DEVICE void renew(const typename Layout::tile_type& tile, thread_id id, int product, int index) {
     // A lane group fetches 16 columns of 8 / size tokens at a time, as 8 bytes to a lane.
     constexpr int token_lanes = 2 * size;
-    const int token = (8 * id.lane_group()) + (id.lane_in_group() / token_lanes);
-    const int byte = (id.wave * Layout::strip_columns * size) + (id.lane_in_group() % token_lanes * 8);
+    const int token = (8 * (id.lane() / side)) + (id.lane_in_group() / token_lanes);
+    const int column = (id.wave * Layout::strip_columns) + (id.lane() % side / 16 * 16);
+    const int byte = (column * size) + (id.lane_in_group() % token_lanes * 8);
     MLA_UNROLL
     for (int half = 0; half < size; ++half) {
-      const int offset = tile.offset({token, byte}, {(span * span_tokens) + (4 * half), product * 16 * size});
-      const words<2> column = arch::lds_load_transposed<8 * size>(tile.bytes + offset);
-      held_[product][span][2 * half] = column[0];
-      held_[product][span][(2 * half) + 1] = column[1];
+      const int offset =
+          tile.offset({token, byte}, {(index * Layout::fragment_tokens) + (4 * half), product * side * size});
+      const words<2> read = arch::lds_load_transposed<8 * size>(tile.bytes + offset);
+      held_[product][index][2 * half] = read[0];
+      held_[product][index][(2 * half) + 1] = read[1];
     }
   }
 
-  [[nodiscard]] MLA_DEVICE auto operand(int product, int span) const {
-    return widen<typename Layout::weight, held>(held_[product][span]);
+  [[nodiscard]] MLA_DEVICE auto operand(int product, int index) const {
+    return widen<typename Layout::weight, held>(held_[product][index]);
   }
 
-  MLA_DEVICE static vec<float, 4> quad(const accumulator (&sums)[products], int index) { return sums[index]; }
-  MLA_DEVICE static int first_column(thread_id id) { return 4 * id.lane_group(); }
-  static constexpr int quad_stride = 16;
+  MLA_DEVICE static vec<float, 4> quad(const product_sums<Layout> (&sums)[products], int index) {
+    const product_sums<Layout>& own = sums[index * quad_stride / side];
+    const int r = index % (side / quad_stride) * 4;
+    return {own[r], own[r + 1], own[r + 2], own[r + 3]};
+  }
+  MLA_DEVICE static int first_column(thread_id id) { return 4 * (id.lane() / side); }
+  static constexpr int quad_stride = 4 * arch::wave_size / side;
 
  private:
-  fragment<held> held_[products][Layout::spans];
+  fragment<held> held_[products][Layout::fragments];
 };
 
 /// On gfx942 a lane reads neighbouring columns of its eight tokens and transposes them in its own registers.
-/// So product p has columns p, p + products, p + 2 * products and so on.
+/// A fragment is a span, and product p has columns p, p + products, p + 2 * products and so on.
 template <class Layout>
 class value_strip<Layout, target::gfx942> {
   using held = typename Layout::latent::held;

@@ -3,24 +3,28 @@
 
 #include <cstdint>
 
+#include "mla/mainloop/cdna/output.hpp"
 #include "mla/mainloop/cdna/value_reader.hpp"
 #include "mla/mainloop/softmax.hpp"
 
 namespace mla::detail::cdna {
 
-/// A lane has one row of each row group.
+/// A lane has one row of each group of Layout::product_side.
 template <class Layout>
 class output_strip {
   using storage = typename Layout::storage;
   using weight = typename Layout::weight;
-  static constexpr int depth = fp8_float<weight> ? Layout::spans : 1;  // spans in one multiplication
+  static constexpr int side = Layout::product_side;
+  static constexpr int groups = Layout::shape.rows / side;
+  static constexpr int depth = fp8_float<weight> ? Layout::fragments : 1;  // fragments in one multiplication
   using operand = vec<fragment<weight>, depth>;
-  using row_weights = vec<operand, Layout::row_groups>;
+  using row_weights = vec<operand, groups>;
   static constexpr int products = Layout::strip_products;
+  static constexpr int lane_quads = side * Layout::strip_columns / (4 * arch::wave_size);  // of a group
 
  public:
   using values = value_strip<Layout>;
-  using row_maxima = vec<float, Layout::row_groups>;
+  using row_maxima = vec<float, groups>;
 
   /// With specialized waves, the last tokens' products are late: they wait for the second half of a step.
   /// Their operands need neither LDS nor the strip any more.
@@ -39,7 +43,7 @@ class output_strip {
   [[nodiscard]] MLA_DEVICE row_maxima read_maxima(const storage& shared) const {
     row_maxima maxima;
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
+    for (int group = 0; group < groups; ++group) {
       maxima[group] = arch::lds_load<float>(&shared.maxima[row(group)]);
     }
     return maxima;
@@ -47,25 +51,28 @@ class output_strip {
 
   MLA_DEVICE void rescale(const row_maxima& maxima) {
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
+    for (int group = 0; group < groups; ++group) {
       if (!arch::any(maxima[group] != softmax_[group].max)) continue;
       arch::rare_path<rare::rescale_output>();
       const float factor = softmax_[group].raise(maxima[group]);
       MLA_UNROLL
-      for (int p = 0; p < products; ++p) sums_[group][p] = scaled(sums_[group][p], factor);
+      for (product_sums<Layout>& sums : sums_[group]) {
+        MLA_UNROLL
+        for (float& sum : sums.values) sum *= factor;
+      }
     }
   }
 
   /// In place of the first rescale(), when the sums are still zero.
   MLA_DEVICE void start_from(const row_maxima& maxima) {
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) softmax_[group].max = maxima[group];
+    for (int group = 0; group < groups; ++group) softmax_[group].max = maxima[group];
   }
 
   /// Adds the probabilities in LDS times the values.
   MLA_DEVICE void accumulate(const storage& shared, const values& strip) {
     MLA_UNROLL
-    for (int first = 0; first < Layout::spans; first += depth) {
+    for (int first = 0; first < Layout::fragments; first += depth) {
       const row_weights weights = read_weights(shared, first);
       MLA_UNROLL
       for (int p = 0; p < products; ++p) add(p, columns(strip, p, first), weights);
@@ -75,7 +82,7 @@ class output_strip {
   /// The same but for the late products. As `strip` is used up, it takes in the values of tile `next`.
   [[nodiscard]] MLA_DEVICE late_operands accumulate_early(const storage& shared, values& strip,
                                                           const typename Layout::tile_type& next) {
-    constexpr int last = Layout::spans - depth;
+    constexpr int last = Layout::fragments - depth;
     // Setting operands aside needs no probabilities, so it goes on while the first are on their way.
     late_operands late{read_weights(shared, 0), {}};
     MLA_UNROLL
@@ -93,7 +100,7 @@ class output_strip {
         renew(strip, next, p, first);
         if (p + 1 < products) ahead = columns(strip, p + 1, first);
         add(p, current, late.weights);
-        if constexpr (Layout::latent::widened) arch::interleave<Layout::row_groups, 1>();
+        if constexpr (Layout::latent::widened) arch::interleave<groups, 1>();
       }
       late.weights = read_weights(shared, first + depth);
     }
@@ -109,7 +116,7 @@ class output_strip {
   /// Collects the scorers' sums of the probabilities.
   MLA_DEVICE void finish(const storage& shared) {
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
+    for (int group = 0; group < groups; ++group) {
       softmax_[group].sum = 0.0F;
       MLA_UNROLL
       for (int wave = 0; wave < Layout::token_waves; ++wave) {
@@ -120,73 +127,75 @@ class output_strip {
 
   /// Calls visit(row, lse)(column, values) for the rows below `rows`, with the values times `scale`.
   template <class Visit>
-  MLA_DEVICE void for_each(int rows, float scale, Visit& visit) const {
+  MLA_DEVICE void for_each(storage& shared, int rows, float scale, Visit& visit) const {
     const float unit = scale * power_of_two(-Layout::latent::exponent - Layout::weight_exponent);
     const thread_id id = thread_id::find();
-    const int first_row = id.lane_in_group();
-    const int first_column = (id.wave * Layout::strip_columns) + values::first_column(id);
+    const output_exchange<Layout> exchange(shared, id);
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
-      if (first_row + (group * group_rows) >= rows) continue;
+    for (int group = 0; group < groups; ++group) {
+      if (group * side >= rows) continue;
       const float factor = softmax_[group].normaliser() * unit;
-      const auto visit_quad = visit(first_row + (group * group_rows), softmax_[group].lse());
+      exchange.write_lse(id.lane() % side, softmax_[group].lse());
       MLA_UNROLL
-      for (int index = 0; index < products; ++index) {
-        visit_quad(first_column + (index * values::quad_stride),
-                   scaled(values::quad(sums_[group], index), factor));
+      for (int index = 0; index < lane_quads; ++index) {
+        exchange.write(id.lane() % side, values::first_column(id) + (index * values::quad_stride),
+                       scaled(values::quad(sums_[group], index), factor));
       }
+      exchange.hand_over(group * side, rows, visit);
     }
   }
 
  private:
-  [[nodiscard]] MLA_DEVICE int row(int group) const { return (group * group_rows) + id_.lane_in_group(); }
+  [[nodiscard]] MLA_DEVICE int row(int group) const { return (group * side) + (id_.lane() % side); }
 
-  [[nodiscard]] MLA_DEVICE row_weights read_weights(const storage& shared, int first_span) const {
+  [[nodiscard]] MLA_DEVICE row_weights read_weights(const storage& shared, int first) const {
     const auto& all_weights = shared.weights[id_.wave * Layout::weight_copies / wave_group_waves];
     row_weights weights;
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
+    for (int group = 0; group < groups; ++group) {
       MLA_UNROLL
       for (int i = 0; i < depth; ++i) {
-        weights[group][i] = arch::lds_load<fragment<weight>>(&all_weights[group][first_span + i][id_.lane()]);
+        const int token = (first + i) * Layout::fragment_tokens;
+        const int place = Layout::weight_place(row(0), id_.lane() / side) + (token % span_tokens * 2);
+        weights[group][i] = arch::lds_load<fragment<weight>>(
+            &all_weights[(group * side / group_rows) + (row(0) / group_rows)][token / span_tokens][place]);
       }
     }
     return weights;
   }
 
-  [[nodiscard]] MLA_DEVICE static operand columns(const values& strip, int product, int first_span) {
+  [[nodiscard]] MLA_DEVICE static operand columns(const values& strip, int product, int first) {
     operand result;
     MLA_UNROLL
-    for (int i = 0; i < depth; ++i) result[i] = strip.operand(product, first_span + i);
+    for (int i = 0; i < depth; ++i) result[i] = strip.operand(product, first + i);
     return result;
   }
 
   [[nodiscard]] MLA_DEVICE static operand settled(operand value) {
     MLA_UNROLL
-    for (fragment<weight>& of_span : value.values) {
+    for (fragment<weight>& part : value.values) {
       MLA_UNROLL
-      for (std::uint32_t& word : of_span.values) arch::settle(word);
+      for (std::uint32_t& word : part.values) arch::settle(word);
     }
     return value;
   }
 
-  MLA_DEVICE void renew(values& strip, const typename Layout::tile_type& next, int product,
-                        int first_span) const {
+  MLA_DEVICE void renew(values& strip, const typename Layout::tile_type& next, int product, int first) const {
     arch::hold_order();
     MLA_UNROLL
-    for (int i = 0; i < depth; ++i) strip.renew(next, id_, product, first_span + i);
+    for (int i = 0; i < depth; ++i) strip.renew(next, id_, product, first + i);
   }
 
   MLA_DEVICE void add(int product, const operand& of_strip, const row_weights& weights) {
     MLA_UNROLL
-    for (int group = 0; group < Layout::row_groups; ++group) {
+    for (int group = 0; group < groups; ++group) {
       sums_[group][product] = arch::multiply<weight>(of_strip, weights[group], sums_[group][product]);
     }
   }
 
   thread_id id_ = thread_id::find();
-  softmax_row softmax_[Layout::row_groups];
-  accumulator sums_[Layout::row_groups][products] = {};
+  softmax_row softmax_[groups];
+  product_sums<Layout> sums_[groups][products] = {};
 };
 
 }  // namespace mla::detail::cdna

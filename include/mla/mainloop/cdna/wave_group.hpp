@@ -38,7 +38,15 @@ MLA_DEVICE float unpaired(float x) {
 }
 
 /// Why a step leaves its usual path.
-enum class rare { large_strides, largest_code, masked_tokens, raise_maxima, rescale_sums, rescale_output };
+enum class rare {
+  large_strides,
+  largest_code,
+  masked_tokens,
+  raise_maxima,
+  rescale_sums,
+  rescale_output,
+  empty_piece
+};
 
 /// Calls step(phase, first token) for each tile of [first, end). The phases count modulo their number, and
 /// are constants.

@@ -93,4 +93,7 @@ const std::uint16_t* e4m3_as(number type);
 /// this lane's four values of the product.
 const float* multiply(int k, number type, const void* gathered);
 
+/// The 32x32x64 MFMA of e4m3, called likewise. Adds to this lane's sixteen values.
+void add_wide_product(const void* gathered, std::span<float, 16> sums);
+
 }  // namespace mla::sim

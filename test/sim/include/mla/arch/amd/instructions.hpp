@@ -76,6 +76,7 @@ T opaque(T value) {
 }
 inline void settle_for_matrix(std::uint32_t& /*word*/) {}
 inline void mark_step() {}
+inline void mark_first_rows() {}
 template <auto Reason>
 void rare_path() {
   sim::enter_rare_path(static_cast<int>(Reason));
@@ -87,6 +88,9 @@ const T& reread_parameter(const T& /*value*/, std::size_t offset) {
   if (offset + sizeof(T) > parameters.size()) sim::violation("a read is outside the kernel's parameters");
   return *reinterpret_cast<const T*>(parameters.data() + offset);
 }
+
+template <std::size_t Bytes>
+void prefetch_parameters() {}
 
 // ---- Lanes
 
@@ -108,7 +112,7 @@ inline std::uint32_t read_lane_at(int byte_address, std::uint32_t x) {
 
 // ---- Memory
 
-template <class T>
+template <class T, bool NonTemporal = false>
 T global_load(const void* pointer) {
   sim::note_global_read(pointer, sizeof(T));
   T value;
@@ -145,7 +149,7 @@ inline int lds_address(const void* pointer) {
   return static_cast<int>(static_cast<const std::byte*>(pointer) - static_cast<const std::byte*>(lds_base()));
 }
 
-template <int Bytes, int Offset>
+template <int Bytes, int Offset, bool NonTemporal = false>
 void copy_to_lds(const void* source, int destination) {
   static_assert(Offset >= 0 && Offset < 4096, "The instruction's offset has 13 bits and a sign.");
   sim::load_to_lds(destination + Offset, static_cast<const std::byte*>(source) + Offset, Bytes);
@@ -270,6 +274,13 @@ template <fp8_float T>
 vec<float, 4> mfma_16x16x128(words<8> a, words<8> b, vec<float, 4> sum) {
   static_assert(std::is_same_v<T, fp8_e4m3fn>);
   return sim::mfma(128, sim::number::e4m3, a, b, sum);
+}
+
+template <fp8_float T>
+vec<float, 16> mfma_32x32x64(words<8> a, words<8> b, vec<float, 16> sum) {
+  static_assert(std::is_same_v<T, fp8_e4m3fn>);
+  sim::add_wide_product(sim::gather("v_mfma_32x32", std::array{a, b}), sum.values);
+  return sum;
 }
 
 }  // namespace mla::detail::arch
