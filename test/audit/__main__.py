@@ -11,7 +11,7 @@ from pathlib import Path
 from . import assembly, bars, grid, report
 from .build import ROOT, AuditError, Build, run_probe
 from .chips import CHIPS, Chip
-from .configs import CONFIGS, TILE_FIELDS, Config
+from .configs import CONFIGS, TILE_FIELDS, USUAL, Config
 from .figures import measure
 
 # Short, cut, ragged and empty requests, with and without several query tokens.
@@ -24,9 +24,24 @@ def _tile(text: str) -> str:
     return text
 
 
+def _generator(text: str) -> tuple[str, str]:
+    name, _, library = text.partition("=")
+    if not re.fullmatch(r"[\w.-]+", name) or not Path(library).is_file():
+        raise argparse.ArgumentTypeError("must be a name, = and the file of an LLVM library")
+    return name, str(Path(library).resolve())
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/audit", description=__doc__)
-    parser.add_argument("configs", nargs="*", metavar="CONFIG", help=f"default: all of {', '.join(CONFIGS)}")
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help=f"default: {', '.join(USUAL)}")
+    parser.add_argument("--all", action="store_true", help="every format at every height of tile")
+    parser.add_argument(
+        "--spills",
+        action="append",
+        type=_generator,
+        metavar="NAME=LIBRARY",
+        help="only look for spills, also in what this LLVM library makes of clang's IR; scripts/test-rocm gets AMD's",
+    )
     parser.add_argument("--target", choices=CHIPS, help="default: both")
     parser.add_argument("--check", action="store_true", help="only run a few calls on the simulator")
     parser.add_argument("--tile", type=_tile, default="", help="try another tile, such as tokens=64,stages=3")
@@ -58,6 +73,25 @@ def _kernels_in(path: Path) -> list[assembly.Kernel]:
     return [kernel for kernel in assembly.parse(path.read_text()) if kernel.resources["max_flat_workgroup_size"] > 1]
 
 
+def _kernel_of(family: str, kernels: list[assembly.Kernel]) -> assembly.Kernel:
+    (found,) = (kernel for kernel in kernels if _family(kernel) == family)
+    return found
+
+
+def _spills(
+    chip: Chip, configs: list[Config], build: Build, jobs: int, generators: list[tuple[str, str]]
+) -> dict[str, list[bars.Bar]]:
+    named = {"clang 22": None} | {generator[0]: generator for generator in generators}
+    paths = {c.name: {name: build.assembly(chip.target, c, each) for name, each in named.items()} for c in configs}
+    build.run(jobs)
+    kernels = {
+        config: {name: _kernel_of("decode", _kernels_in(path)) for name, path in versions.items()}
+        for config, versions in paths.items()
+    }
+    print(f"## {chip.target}\n\n{report.spills(kernels)}")
+    return {config: bars.of_generators(versions, chip.target) for config, versions in kernels.items()}
+
+
 def _bars_of_code(kernels: list[assembly.Kernel], chip: Chip) -> list[bars.Bar]:
     return bars.of_resources(kernels) + bars.of_hazards(kernels, chip.target)
 
@@ -74,9 +108,9 @@ def _audit(chip: Chip, configs: list[Config], build: Build, jobs: int, whole: bo
     others = [kernel for path in small for kernel in _kernels_in(path)]
     for config, (path, probe) in built.items():
         kernels = _kernels_in(path)
-        (decode,) = (kernel for kernel in kernels if _family(kernel) == "decode")
+        decode = _kernel_of("decode", kernels)
         others += [kernel for kernel in kernels if kernel is not decode]
-        figures = measure(chip, config, decode, probe)
+        figures = measure(chip, config, decode, _kernel_of("reduce", kernels), probe)
         audited.append(figures)
         found[config.name] = _bars_of_code([decode], chip) + bars.of_main_loop(figures)
         microseconds[config.name] = [grid.call_seconds(figures, probe, *shape) * 1e6 for shape in grid.GRID]
@@ -86,7 +120,8 @@ def _audit(chip: Chip, configs: list[Config], build: Build, jobs: int, whole: bo
 
     print(f"## {chip.target} ({chip.card}, {chip.compute_units} CUs): compiled and simulated, not run on the card\n")
     print(report.resources(audited), report.small_kernels(families), sep="\n")
-    print(report.instructions(audited), report.clocks(audited), report.grid(microseconds), sep="\n")
+    print(report.instructions(audited), report.clocks(audited), sep="\n")
+    print(report.startups(audited), report.grid(microseconds), sep="\n")
     if not whole:
         print(*map(report.opcodes, audited), sep="\n")
     return found | {name: _bars_of_code(kernels, chip) for name, kernels in families.items()}
@@ -104,8 +139,8 @@ def _passes(target: str, name: str, bar: bars.Bar) -> bool:
 def main() -> int:
     arguments = _arguments()
     configs = [
-        dataclasses.replace(config, members=config.members + arguments.members, tile=arguments.tile)
-        for config in map(CONFIGS.__getitem__, arguments.configs or CONFIGS)
+        dataclasses.replace(config, members=config.members + arguments.members, tile=f"{config.tile},{arguments.tile}")
+        for config in map(CONFIGS.__getitem__, arguments.configs or (CONFIGS if arguments.all else USUAL))
     ]
     verdicts = []
     try:
@@ -114,7 +149,10 @@ def main() -> int:
             if arguments.check:
                 _check(chip, configs, build, arguments.jobs)
                 continue
-            found = _audit(chip, configs, build, arguments.jobs, whole=not arguments.configs)
+            if arguments.spills:
+                found = _spills(chip, configs, build, arguments.jobs, arguments.spills)
+            else:
+                found = _audit(chip, configs, build, arguments.jobs, whole=not arguments.configs)
             verdicts += [_passes(chip.target, name, bar) for name in found for bar in found[name]]
             print()
     except AuditError as error:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from .build import AuditError
 
 RARE_MARK = "; rare path"
 STEP_MARK = "; end of a step"
+FIRST_ROWS_MARK = "; first rows"
 KINDS = ("mfma", "valu", "lds", "load", "scalar", "wait")
 
 
@@ -42,6 +44,7 @@ class Instruction:
 
 
 STEP_BARRIER = Instruction("s_barrier", STEP_MARK)
+FIRST_ROWS = Instruction("", FIRST_ROWS_MARK)
 
 
 @dataclass
@@ -109,6 +112,8 @@ def parse_blocks(body: str) -> list[Block]:
             blocks[-1].rare = int(line.removeprefix(RARE_MARK), 0)
         elif line.startswith(STEP_MARK):
             _mark_last_barrier(blocks[-1])
+        elif line.startswith(FIRST_ROWS_MARK):
+            blocks[-1].instructions.append(FIRST_ROWS)
         elif code.startswith(".LBB"):
             blocks.append(Block(code.rstrip(":")))
         elif code and not code.startswith("."):
@@ -197,6 +202,34 @@ class _Loops:
             if earlier or block == header:
                 paths[block] = max(earlier, key=measure, default=[]) + self.blocks[block].instructions
         return max((paths[latch] for latch in self._latches(header) if latch in paths), key=measure, default=[])
+
+
+def longest_way(blocks: list[Block], is_goal: Callable[[Instruction], bool]) -> list[Instruction]:
+    """From the kernel's start to just before the first goal, entering no rare block and no loop but those round it."""
+    loops = _Loops(blocks)
+    goals = {block for block in loops.order if any(map(is_goal, blocks[block].instructions))}
+
+    def way_to(goal: int) -> list[Instruction]:
+        shunned = goals.union(*(body for body in loops.bodies.values() if goal not in body)) - {goal}
+        ways: dict[int, list[Instruction]] = {}
+        for block in loops.order:
+            earlier = [ways[p] for p in loops.predecessors[block] if p in ways]
+            if (earlier or block == 0) and block not in shunned and blocks[block].rare is None:
+                ways[block] = max(earlier, key=len, default=[]) + blocks[block].instructions
+        return list(takewhile(lambda instruction: not is_goal(instruction), ways.get(goal, [])))
+
+    return max(map(way_to, goals), key=len, default=[])
+
+
+def spills_in_main_loops(blocks: list[Block]) -> list[Instruction]:
+    """In any block of an innermost loop with an MFMA. Scalar registers spill into lanes, which nothing else names."""
+    loops = _Loops(blocks).bodies.values()
+    bodies = [body for body in loops if any(count(blocks[block].instructions, "mfma") for block in body)]
+    inside = set().union(*(body for body in bodies if not any(other < body for other in bodies)))
+    if not inside:
+        raise AuditError("the kernel has no loop with an MFMA in it")
+    spills = ("scratch_", "v_writelane", "v_readlane")
+    return [each for block in sorted(inside) for each in blocks[block].instructions if each.opcode.startswith(spills)]
 
 
 def main_loops(blocks: list[Block], wave_groups: int = 1) -> list[MainLoop]:

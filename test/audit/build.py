@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from .configs import Config
 
 ROOT = Path(__file__).resolve().parents[2]
 SIM = ROOT / "test" / "sim"
+GENERATOR = Path(__file__).resolve().with_name("generator.py")
 COMPILER = "clang++-22"
 
 
@@ -39,22 +41,34 @@ class Build:
         self._directory = directory.resolve()
         self._edges: dict[str, str] = {}
 
-    def assembly(self, target: str, config: Config) -> Path:
-        """The decode and reduce kernels."""
+    def assembly(self, target: str, config: Config, generator: tuple[str, str] | None = None) -> Path:
+        """The decode and reduce kernels: from clang, or from its IR and a (name, library) of generator.py."""
         chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
-        return self._assembly(target, config.name, "decode_kernels.hip", [chosen])
+        ir = self._device(target, f"{config.name}.ll", "decode_kernels.hip", [chosen, "-emit-llvm"])
+        command: list[Path | str]
+        if generator is None:
+            output = ir.with_suffix(".s")
+            command = [COMPILER, "--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "-nogpulib", "-O3", "-S"]
+            command += ["-Xclang", "-disable-llvm-passes", ir, "-o", output]
+        else:
+            output = ir.with_suffix(f".{generator[0]}.s")
+            command = [sys.executable, GENERATOR, generator[1], target, ir, output]
+        quoted = shlex.join(map(str, command)).replace("$", "$$")
+        inputs = f"{target}/{ir.name} | {_escaped(GENERATOR)}"
+        self._edges[str(output)] = f"build {target}/{output.name}: run {inputs}\n  line = {quoted}\n"
+        return output
 
     def unoptimised(self, target: str, config: Config) -> Path:
         """The same at -O0, where inline asm gets no operand in a scalar register unless it sees to that itself."""
         chosen = f"-DMLA_PROBE_CONFIG={config.source(target)}"
-        return self._assembly(target, f"{config.name}-O0", "decode_kernels.hip", [chosen, "-O0"])
+        return self._device(target, f"{config.name}-O0.s", "decode_kernels.hip", [chosen, "-O0"])
 
     def other_kernels(self, target: str) -> list[Path]:
         """Those whose resources alone are audited: the small ones, a user's own, and those that hold two loops."""
         return [
-            self._assembly(target, "small", "small_kernels.hip", []),
-            self._assembly(target, "fused", "../../examples/fused_kernel.cpp", []),
-            self._assembly(target, "automatic", "automatic_kernels.hip", []),
+            self._device(target, "small.s", "small_kernels.hip", []),
+            self._device(target, "fused.s", "../../examples/fused_kernel.cpp", []),
+            self._device(target, "automatic.s", "automatic_kernels.hip", []),
         ]
 
     def probe(self, target: str, config: Config) -> Path:
@@ -79,6 +93,7 @@ class Build:
         (self._directory / "audit.ninja").write_text(
             f"rule compile\n  command = {launcher}{COMPILER} -std=c++20 $flags -MD -MF $out.d $in -o $out\n"
             "  depfile = $out.d\n  deps = gcc\n"
+            "rule run\n  command = $line\n"
             f"rule link\n  command = {COMPILER} $in -lboost_context -pthread -o $out\n" + "".join(self._edges.values())
         )
         command = ["ninja", "--quiet", "-f", "audit.ninja", f"-j{jobs}"]
@@ -86,12 +101,12 @@ class Build:
         if done.returncode != 0:
             raise AuditError(f"the build failed\n{done.stdout}{done.stderr}")
 
-    def _assembly(self, target: str, name: str, source: str, flags: list[str]) -> Path:
+    def _device(self, target: str, name: str, source: str, flags: list[str]) -> Path:
         common = [*_hip_flags(), f"--offload-arch={target}", "-S", f"-I{SIM}"]
         library, with_library = self._precompiled(f"{target}/device", common)
         flags = [*(common if "-O0" in flags else with_library), *flags]
         headers: list[Path | str] = [library, *sorted(SIM.glob("probe/*.hpp"))]
-        return self._directory / self._compile(f"{target}/{name}.s", ROOT / "test/audit" / source, flags, headers)
+        return self._directory / self._compile(f"{target}/{name}", ROOT / "test/audit" / source, flags, headers)
 
     def _precompiled(self, name: str, flags: list[str]) -> tuple[str, list[str]]:
         """mla.hpp, which is two fifths of a config's time, and the flags that use it."""

@@ -16,6 +16,9 @@ class Chip:
     lds_bytes: int
     lds_granule: int
     lds_read_bytes_per_clock: int
+    # The most that published MLA decode kernels reach; docs/simulator.md has the sources.
+    reached_bytes_per_second: float
+    reached_flops: float
 
     def clocks_to_read(self, size: float) -> float:
         """The clocks in which one CU gets `size` bytes, while all share the peak bandwidth."""
@@ -32,6 +35,6 @@ def round_up(value: int, multiple: int) -> int:
 
 
 CHIPS = {
-    "gfx942": Chip("gfx942", "MI300X", 304, 2.1e9, 5.3e12, 64 * 1024, 512, 128),
-    "gfx950": Chip("gfx950", "MI355X", 256, 2.4e9, 8.0e12, 160 * 1024, 1280, 256),
+    "gfx942": Chip("gfx942", "MI300X", 304, 2.1e9, 5.3e12, 64 * 1024, 512, 128, 4.0e12, 367e12),
+    "gfx950": Chip("gfx950", "MI355X", 256, 2.4e9, 8.0e12, 160 * 1024, 1280, 256, 6.0e12, 1.27e15),
 }

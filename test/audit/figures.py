@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import assembly, pipes
+from . import assembly, pipes, startup
 from .assembly import Instruction, Kernel, MainLoop
 from .build import AuditError, run_probe
 from .chips import SIMDS, Chip
@@ -23,6 +23,7 @@ class Figures:
     loops: list[MainLoop]  # one for each wave group, over the same tokens
     row_bytes: int
     latent: int
+    key_width: int
     lds_bytes: int
     waves: int  # of a workgroup
     planned_workgroups: int  # per CU, as the launch assumes
@@ -37,6 +38,8 @@ class Figures:
     distinct_bytes: float
     bytes_in_flight: float  # per CU, at the lowest point
     relative_error: float
+    start: startup.Startup  # until the first load from the cache
+    merge: startup.Startup  # until the reduce kernel's first store
 
     @property
     def budget(self) -> float:
@@ -74,7 +77,7 @@ def _trip_of_each_wave(loops: list[MainLoop], simulated_mfmas: float) -> list[li
     raise AuditError(f"the MFMAs of loop {loop.label} do not add up to those that the simulator ran")
 
 
-def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
+def measure(chip: Chip, config: Config, kernel: Kernel, reduce: Kernel, probe: Path) -> Figures:
     # One piece at two lengths: the difference is the main loop's alone.
     options = [f"heads={config.rows}", "splits=1", "cus=1"]
     launch = _first_numbers(probe, ["schedule", *options, PIECE_TOKENS])
@@ -113,6 +116,7 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
         loops=loops,
         row_bytes=int(launch["row_bytes"]),
         latent=int(launch["latent"]),
+        key_width=int(launch["key_width"]),
         lds_bytes=lds_bytes,
         waves=waves,
         planned_workgroups=int(launch["workgroups_per_cu"]),
@@ -127,4 +131,6 @@ def measure(chip: Chip, config: Config, kernel: Kernel, probe: Path) -> Figures:
         distinct_bytes=per_token["distinct_bytes"],
         bytes_in_flight=sum(map(pipes.least_bytes_in_flight, trip_of_wave)) * cache_share * resident,
         relative_error=max(short["relative_error"], long["relative_error"]),
+        start=startup.of_decode(kernel, chip),
+        merge=startup.of_merge(reduce, chip),
     )

@@ -16,9 +16,9 @@ QUARTER_RATE = ("v_exp", "v_log", "v_rcp", "v_rsq", "v_sqrt", "v_mul_lo_u32", "v
 
 
 def mfma_clocks(instruction: Instruction) -> int:
-    if "16x16x128" in instruction.opcode:
+    if "f8f6f4" in instruction.opcode:
         narrow_operands = re.findall(r"(?:cbsz|blgp):[234]", instruction.operands)
-        return 16 if len(narrow_operands) == 2 else 32
+        return (16 if len(narrow_operands) == 2 else 32) * (2 if "32x32x64" in instruction.opcode else 1)
     if "16x16x" not in instruction.opcode:
         raise AuditError(f"the time of {instruction.opcode} is not known")
     return 16

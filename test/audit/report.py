@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from .assembly import KINDS, Kernel, MainLoop
+from .assembly import KINDS, Kernel, MainLoop, spills_in_main_loops
 from .figures import Figures
 from .grid import GRID
 
@@ -92,6 +92,38 @@ def clocks(audited: list[Figures]) -> str:
             ]
             for f in audited
         ],
+    )
+
+
+def startups(audited: list[Figures]) -> str:
+    return table(
+        "The longest usual way to the first load from the cache and to the merge's first store, with modelled times",
+        ["config", *(f"{part}: {name}" for part in ("start", "merge") for name in ("instr.", "trips", "param.", "us"))],
+        [
+            [
+                f.config.name,
+                *(
+                    x
+                    for s in (f.start, f.merge)
+                    for x in (s.instructions, s.round_trips, s.parameter_trips, s.seconds * 1e6)
+                ),
+            ]
+            for f in audited
+        ],
+    )
+
+
+def spills(kernels: dict[str, dict[str, Kernel]]) -> str:
+    """`kernels` is by config, and then by code generator."""
+
+    def cell(kernel: Kernel) -> str:
+        spilled = kernel.resources["vgpr_spill_count"] + kernel.resources["sgpr_spill_count"]
+        return f"{kernel.resources['vgpr_count']}, {spilled}, {len(spills_in_main_loops(kernel.blocks))}"
+
+    return table(
+        "By code generator: vector registers, registers spilled, and spills or reloads in the main loops",
+        ["config", *next(iter(kernels.values()))],
+        [[name, *map(cell, versions.values())] for name, versions in kernels.items()],
     )
 
 

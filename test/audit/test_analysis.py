@@ -4,7 +4,7 @@
 
 import unittest
 
-from audit import assembly, bars, hazards, pipes
+from audit import assembly, bars, hazards, pipes, startup
 from audit.build import AuditError
 from audit.chips import CHIPS
 
@@ -173,6 +173,66 @@ class Replay(unittest.TestCase):
     def test_refuses_a_barrier_that_a_wave_never_reaches(self):
         with self.assertRaisesRegex(AuditError, "different numbers of barriers"):
             self.clocks([trip("s_barrier", "s_barrier"), trip("s_barrier")])
+
+
+class Startup(unittest.TestCase):
+    def follow(self, *lines):
+        return startup.follow(trip(*lines), CHIPS["gfx942"])
+
+    def test_takes_the_longest_way_that_enters_no_rare_block_and_no_other_loop(self):
+        body = """
+            s_cbranch_scc0 .LBB0_2
+        .LBB0_1:
+            s_nop 0
+            s_cbranch_scc0 .LBB0_1
+        .LBB0_2:
+            s_cbranch_scc0 .LBB0_3
+            ; rare path 1
+            s_nop 1
+        .LBB0_3:
+            s_cbranch_scc0 .LBB0_4
+            s_nop 2
+        .LBB0_4:
+            s_nop 3
+            ; first rows
+            s_nop 4
+            s_cbranch_scc0 .LBB0_3
+            s_endpgm
+        """
+        way = assembly.longest_way(assembly.parse_blocks(body), assembly.FIRST_ROWS.__eq__)
+        self.assertEqual([each.operands for each in way if each.opcode == "s_nop"], ["2", "3"])
+
+    def test_refuses_a_kernel_that_marks_no_first_rows(self):
+        with self.assertRaises(AuditError):
+            startup.of_decode(assembly.Kernel("k", {}, assembly.parse_blocks(KERNEL)), CHIPS["gfx942"])
+
+    def test_loads_in_flight_together_share_a_round_trip(self):
+        wait = "s_waitcnt vmcnt(0)"
+        self.assertEqual(self.follow(LOAD, LOAD, "s_waitcnt vmcnt(1)", wait).round_trips, 1)
+        self.assertEqual(self.follow(LOAD, wait, LOAD, wait, LOAD).round_trips, 2)
+
+    def test_only_a_new_line_of_parameters_takes_one(self):
+        def read(*offsets):
+            return [*(f"s_load_dword s2, s[0:1], {offset:#x}" for offset in offsets), "s_waitcnt lgkmcnt(0)"]
+
+        self.assertEqual(self.follow(*read(0), *read(64), *read(128)).parameter_trips, 3)
+        self.assertEqual(self.follow(*read(0, 64), *read(4), *read(124)).parameter_trips, 1)
+
+    def test_instructions_hide_behind_a_load(self):
+        def seconds(count):
+            return self.follow(LOAD, *["s_nop 0"] * count, "s_waitcnt vmcnt(0)").seconds
+
+        self.assertEqual(seconds(100), seconds(0))
+        self.assertGreater(seconds(1000), seconds(0))
+
+
+class Spills(unittest.TestCase):
+    def test_count_in_the_inner_loop_alone_rare_blocks_included(self):
+        def spills(after):
+            body = KERNEL.replace(after, f"{after}\n scratch_load_dword v0, off, off")
+            return len(assembly.spills_in_main_loops(assembly.parse_blocks(body)))
+
+        self.assertEqual([spills(".LBB0_1:"), spills(".LBB0_5:"), spills("; rare path 3")], [0, 1, 1])
 
 
 class Chips(unittest.TestCase):

@@ -22,6 +22,7 @@ UTILITIES = (
 TUNED = """
 case $0 in
   *_32_16_8_3) echo '{"benchmarks": [{"real_time": 8}]}' ;;
+  *_32_16_8_3_1) echo '{"benchmarks": [{"real_time": 9}]}' ;;
   *_32_16_8_4) [ -z "$WRONG" ] && echo '{"benchmarks": [{"real_time": 10}]}' && exit
     echo '{"benchmarks": [{"name": "4x1024", "real_time": 1, "error_occurred": true, "error_message": "lse"}]}'
     exit 1 ;;
@@ -176,6 +177,7 @@ def from_pip(machine, compiler=COMPILER):
         ("rocm", "ROCM_PATH"),
         ("test", "--strict"),
         ("test-python", "--no-lint"),
+        ("test-rocm", "spills"),
         ("tune", "--stages"),
         ("../.ci/run", "nvcc"),
     ],
@@ -202,6 +204,7 @@ def test_help_needs_no_tool_and_does_no_work(script, word, machine, root):
         ("scripts/report nowhere/a.md", "nowhere is no folder that you can write to"),
         ("scripts/rocm gfx90a", "unknown argument 'gfx90a'"),
         ("scripts/test gpu", "unknown argument 'gpu'"),
+        ("scripts/test-rocm gfx942", "unknown argument 'gfx942'"),
         ("scripts/tune --stage 2", "unrecognized arguments: --stage"),
         (".ci/run --quick", "unknown argument '--quick'"),
     ],
@@ -360,6 +363,13 @@ def test_the_tuner_sweeps_every_value_of_a_repeated_flag(machine):
     in_opt(machine)
     lines = machine.run("scripts/tune --tokens 32 --waves 4 --stages 1,2 --stages 3").stdout.splitlines()
     assert [line.partition(".stages = ")[2][:1] for line in lines[1:4]] == ["1", "2", "3"]
+
+
+def test_the_tuner_tries_its_best_tile_with_non_temporal_loads(machine):
+    in_opt(machine)
+    lines = machine.run("scripts/tune --tokens 32 --waves 8 --stages 2,3").stdout.splitlines()
+    assert lines[3].startswith("[4/4] {.tokens = 32, .rows = 16, .waves = 8, .stages = 3, .non_temporal = true}: ")
+    assert lines[3].endswith(" 9.0 us")
 
 
 def test_the_report_holds_the_results_and_no_progress(machine):
