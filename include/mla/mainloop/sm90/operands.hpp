@@ -7,6 +7,7 @@
 #include "mla/arch/arch.hpp"
 #include "mla/arch/nvidia/sm90.hpp"
 #include "mla/arch/nvidia/wgmma.hpp"
+#include "mla/core/config.hpp"
 #include "mla/format/format.hpp"
 #include "mla/format/mxfp4.hpp"
 
