@@ -74,6 +74,8 @@ impossible(v4_rope cpu "using cache = ds_v4" "needs Config::latent = 512 and Con
 impossible(sparse_window cpu "using paging = top_k; static constexpr bool sliding_window = true" "Config::sliding_window needs")
 impossible(extra_dense cpu "using extra_cache = bf16" "Config::extra_cache needs top_k paging")
 impossible(extra_format cpu "using paging = top_k; using extra_cache = ds_v32" "Config::extra_cache must be void")
+impossible(extra_fp16 cpu "using query = fp16; using paging = top_k; using cache = ds_v41; using extra_cache = ds_v41_fp4; ${int} rope = 0"
+           "Caches of two formats need a bf16 or fp8 query")
 impossible(interleave cpu "${int} shard_interleave = 0" "Config::shard_interleave must be mla::dynamic or at least 1")
 
 # Formats that no back end reads.

@@ -203,6 +203,8 @@ def test_with_no_compiler_the_error_gives_the_command_that_mends_it(tmp_path, mo
         _configs.Decode("cpu", "bf16", "bf16", "bf16", "page_list", window=True, interleaved=True),
         _configs.Gather("gfx950", "float", "ds_v41_fp4", 512, 0),
         _configs.Merge("cpu", "bf16", float_parts=True),
+        _configs.Decode("sm_90a", "bf16", "ds_v41", "bf16", "top_k", 512, 0, 64, 32, rows=64, extra="ds_v41_fp4"),
+        _configs.QuantizeOutput("gfx942", "bf16", "fp8_e4m3fnuz"),
     ],
     ids=lambda config: f"{config.operation}-{config.target}",
 )

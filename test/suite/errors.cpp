@@ -121,7 +121,7 @@ TEST_P(Refusals, Tensors) {
     expect_refusal("cache.block_scales: must be aligned to 4 bytes",
                    [](arguments& a) { shift(a.block_scales.data, 1); });
   }
-  if (config().cache == format::ds_v41_fp4) {
+  if (config().cache >= format::ds_v4 && config().cache <= format::ds_v41_fp4) {
     expect_refusal("cache.block_scales: must have strides that are multiples of 4 bytes",
                    [](arguments& a) { a.block_scales.inner_stride += 2; });
   }
