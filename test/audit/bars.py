@@ -1,5 +1,6 @@
 """The limits that the kernels are held to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from . import hazards
@@ -11,29 +12,44 @@ from .pipes import loaded_bytes
 # Wave-instructions per token of aiter's hand-written 16-head fp8 loop (e4048607), from its disassembly.
 AITER_INSTRUCTIONS = {"gfx942": 21.6, "gfx950": 10.9}
 
+
+def _short(bar: str, limits: dict[str, float], targets: Iterable[str] = CHIPS) -> dict[tuple[str, str, str], float]:
+    return {(target, config, bar): limit for target in targets for config, limit in limits.items()}
+
+
+def _at_every_height(limits: dict[str, float]) -> dict[str, float]:
+    return {name + rows: limit for name, limit in limits.items() for rows in ("", "-32-rows", "-64-rows")}
+
+
+_BYTES, _IN_FLIGHT = "bytes read per token", "KiB in flight"
+
 # Bars that are not met yet, by (target, config, bar), each with the figure that it must not fall behind.
-SHORTFALLS: dict[tuple[str, str, str], float] = {
+SHORTFALLS = {
     # Neighbouring lanes of one load ask for the same scale, or the same half of a narrow plane.
-    ("gfx942", "mxfp4", "bytes read per token"): 312,
-    ("gfx942", "ds_v32-sparse-64-rows", "bytes read per token"): 672,
-    ("gfx942", "ds_v4-sparse", "bytes read per token"): 584,
-    ("gfx942", "ds_v41_fp4-sparse", "bytes read per token"): 320,
-    ("gfx950", "ds_v4-sparse", "bytes read per token"): 584,
-    ("gfx950", "ds_v41_fp4-sparse", "bytes read per token"): 320,
-    ("gfx950", "mxfp4", "bytes read per token"): 308,
-    ("gfx950", "fp8-256+32", "bytes read per token"): 320,
+    **_short(_BYTES, _at_every_height({"mxfp4": 312, "ds_v4-sparse": 584})),
+    **_short(_BYTES, _at_every_height({"ds_v41-sparse": 544, "ds_v41_fp4-sparse": 320})),
+    **_short(_BYTES, {"ds_v32-sparse-64-rows": 672}, ["gfx942"]),
+    **_short(_BYTES, {"mxfp4": 308, "mxfp4-32-rows": 308, "fp8-256+32": 320}, ["gfx950"]),
     # The scheduler alone takes about 600.
-    **{
-        (target, name, "instructions before the first rows"): 1050
-        for target in CHIPS
-        for name in ("bf16", "fp8", "fp8-fast")
-    },
-    # A scoring wave has the registers for one stage of loads.
-    ("gfx942", "fp8-64-rows", "KiB in flight"): 14,
-    ("gfx942", "fp8-sparse-any-page-64-rows", "KiB in flight"): 14,
-    ("gfx942", "ds_v32-sparse-64-rows", "KiB in flight"): 16,
-    # Its products take half the time of the others', and its softmax as long.
-    ("gfx950", "fp8-q-fast-64-rows", "valu clocks per token"): 19.5,
+    **_short("instructions before the first rows", {"bf16": 1050, "fp8": 1050, "fp8-fast": 1050}),
+    # Loads that go through registers have too few of them: at 64 rows, those for one stage.
+    **_short(_IN_FLIGHT, {"mxfp4-32-rows": 19, "ds_v41_fp4-sparse-32-rows": 18}),
+    **_short(_IN_FLIGHT, {"fp8-other-64-rows": 14, "mxfp4-64-rows": 5.7, "ds_v4-sparse-64-rows": 14}),
+    **_short(_IN_FLIGHT, {"ds_v41-sparse-64-rows": 12, "ds_v41_fp4-sparse-64-rows": 4.9}),
+    **_short(_IN_FLIGHT, {"fp8-64-rows": 14, "fp8-sparse-any-page-64-rows": 14}, ["gfx942"]),
+    **_short(_IN_FLIGHT, {"ds_v32-sparse-64-rows": 16}, ["gfx942"]),
+    # Products in fp8 take half the time of the others, and their softmax as long.
+    **_short("valu clocks per token", {"fp8-q-fast-64-rows": 19.5}, ["gfx950"]),
+    # Expanding takes longer than gfx950's products, and at 32 tokens its writes meet in the banks.
+    **_short("valu clocks per token", {"ds_v41-sparse-64-rows": 34, "ds_v41_fp4-sparse-64-rows": 44}, ["gfx950"]),
+    **_short(
+        "lds clocks per token",
+        {
+            f"{name}-64-rows": 37.5
+            for name in ("fp8-other", "mxfp4", "ds_v4-sparse", "ds_v41-sparse", "ds_v41_fp4-sparse")
+        },
+        ["gfx950"],
+    ),
 }
 
 
