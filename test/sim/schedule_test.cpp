@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <iterator>
 #include <map>
@@ -36,6 +38,7 @@ struct batch {
   int table_width = 2560;
   bool causal = true;
   bool batch_invariant = false;
+  bool folds = false;  // in place of the chip's own loop, one of 16 rows that folds
 };
 
 template <class Config>
@@ -60,6 +63,18 @@ pieces deal_to_card(const decode_args<Config>& args) {
   return dealt;
 }
 
+pieces deal_to_folding_loop(const decode_args<dense>& args) {
+  const int own_units = std::exchange(settings().compute_units, 132);
+  decode_plan plan = detail::plan_decode<detail::arch::compiled_target, 16>(args, 132);
+  constexpr detail::loop_costs costs{
+      .granule_log2 = 4, .piece = 128, .cut = 64, .least_share = 64, .folds = true};
+  plan.workgroups = 132;
+  plan.schedule = detail::plan_schedule(args, {16, costs, costs, 0, 1.0F, plan.workgroups, 256}, {});
+  const pieces dealt = deal<16>(args, plan);
+  settings().compute_units = own_units;
+  return dealt;
+}
+
 pieces deal_dense(batch given) {
   given.queries.resize(given.lengths.size(), 1);
   ints offsets(given.queries.size() + 1);
@@ -75,7 +90,7 @@ pieces deal_dense(batch given) {
   args.pages = {table.data(), given.table_width, 0, given.lengths.data()};
   args.causal = given.causal;
   args.batch_invariant = given.batch_invariant;
-  return deal_to_card(args);
+  return given.folds ? deal_to_folding_loop(args) : deal_to_card(args);
 }
 
 /// In tokens, with a piece's fixed cost counted as 64.
@@ -176,6 +191,53 @@ TEST(Deal, BatchInvarianceDealsEveryRequestOfAMixedBatchOnce) {
   const pieces dealt =
       deal_dense({.lengths = ints(4, 3000), .queries = {1, 2, 0, 5}, .batch_invariant = true});
   EXPECT_EQ(scores(dealt), 8 * 16 * 3000);
+}
+
+pieces deal_invariant(ints lengths, ints queries = {}) {
+  return deal_dense(
+      {.lengths = std::move(lengths), .queries = std::move(queries), .batch_invariant = true, .folds = true});
+}
+
+/// The tokens of the first request's parts, run by run and in the order in which they are folded.
+std::vector<std::vector<std::pair<int, int>>> runs_of_first(pieces dealt) {
+  std::erase_if(dealt, [](const dealt_piece& each) { return each.piece.request.index != 0; });
+  std::ranges::sort(dealt, {}, [](const dealt_piece& each) { return each.piece.part; });
+  std::size_t count = dealt.size();
+  if (dealt.at(0).piece.fold_tokens == 0) count = std::bit_ceil((count + 3) / 4);  // as the merge's lanes
+  std::vector<std::vector<std::pair<int, int>>> runs(count);
+  for (const auto& [workgroup, piece] : dealt) {
+    const int step = piece.fold_tokens == 0 ? piece.end - piece.begin : piece.fold_tokens;
+    for (int first = piece.begin; first < piece.end; first += step)
+      runs[piece.part % count].emplace_back(first, std::min(first + step, piece.end));
+  }
+  return runs;
+}
+
+TEST(Deal, ALoopFoldsThePartsThatTheMergeWould) {
+  for (const int length : {300, 1024, 2100, 5000, 20000}) {
+    const pieces alone = deal_invariant({length});
+    const pieces crowded = deal_invariant(ints(264, length));
+    ASSERT_EQ(alone.at(0).piece.fold_tokens, 0) << length;
+    ASSERT_NE(crowded.at(0).piece.fold_tokens, 0) << length;
+    EXPECT_EQ(runs_of_first(crowded), runs_of_first(alone)) << length;
+    EXPECT_EQ(scores(alone), 16 * length);
+    EXPECT_EQ(scores(crowded), std::int64_t{16} * 264 * length);
+  }
+}
+
+TEST(Deal, FoldingLeavesNoMorePiecesThanAFreeSchedule) {
+  for (const auto& [size, length] : {std::pair{256, 1024}, {64, 4096}, {32, 8192}}) {
+    const pieces invariant = deal_invariant(ints(size, length));
+    const pieces free = deal_dense({.lengths = ints(size, length), .folds = true});
+    EXPECT_LE(invariant.size(), free.size()) << size << " x " << length;
+    EXPECT_LE(busiest(invariant), 1.05 * busiest(free)) << size << " x " << length;
+  }
+}
+
+TEST(Deal, SpareRequestsDoNotMakeASmallBatchFold) {
+  ints queries(128, 0);
+  std::fill_n(queries.begin(), 3, 1);
+  EXPECT_EQ(outline(deal_invariant(ints(128, 1000), queries)), outline(deal_invariant(ints(3, 1000))));
 }
 
 TEST(Deal, HolesAtTheEndOfAListAreNotDealt) {

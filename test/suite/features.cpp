@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <string_view>
 
 #include "suite/suite.hpp"
 
@@ -233,6 +234,24 @@ TEST_P(Invariance, ARequestHasTheSameBitsInAnyBatch) {
             << splits << " splits, " << queries << " query tokens, " << neighbours << " neighbours";
       }
     }
+  }
+}
+
+// A main loop may fold the parts of a large batch, which the merge folds for a request that is alone.
+TEST_P(Invariance, ARequestHasTheSameBitsAmongManyOfItsLength) {
+  if (sized(true, true, false) && config().name != std::string_view("fnuz_list"))
+    GTEST_SKIP() << "Off a GPU, one config is enough for the merge.";
+  for (const int length : sized(ints{9000}, ints{9000}, ints{300, 1000, 2100, 9000})) {
+    spec many{.lengths = {length}, .heads = 3, .batch_invariant = true, .ids = {0}};
+    problem alone = make(many);
+    ASSERT_TRUE(alone.decodes_right()) << length;
+    const int batch = sized(1, 2, length > 5000 ? 33 : 130);
+    if (batch == 1) continue;
+    many.lengths = ints(batch, length);
+    many.ids = range(0, batch);
+    problem crowded = make(many);
+    ASSERT_TRUE(crowded.run());
+    EXPECT_TRUE(same_bits(alone.bits(), crowded.bits(0, crowded.first_token(1)))) << length;
   }
 }
 

@@ -9,10 +9,10 @@
 #include "mla/block/blank.hpp"
 #include "mla/block/output.hpp"
 #include "mla/block/parameters.hpp"
-#include "mla/block/pieces.hpp"
 #include "mla/launch/policy.hpp"
 #include "mla/mainloop/select.hpp"
 #include "mla/schedule/assign.hpp"
+#include "mla/schedule/pieces.hpp"
 #include "mla/schedule/prefetch.hpp"
 
 namespace mla {
@@ -25,7 +25,7 @@ struct decode_storage {
     typename Loops::main::storage main;
     typename Loops::small::storage small;
   };
-  schedule_storage<scan_threads> schedule;
+  schedule_storage<typename Loops::config, scan_threads> schedule;
   static_assert(sizeof(schedule) <= scheduler_shared_bytes);
 };
 
@@ -127,7 +127,7 @@ class decode {
           blanks::run(args(), in_loop<blanks>(body));
       }
       if (detail::arch::uniform(assigned().first.rows) <= 0) return;
-      const detail::piece_source<Config> pieces{call_, assigned()};
+      const detail::piece_source<Config> pieces{call_, assigned(), shared_.schedule.call};
       if constexpr (loops::has_small) {
         if (is_small()) return loops::small::run(shared_.small, pieces, in_loop<typename loops::small>(body));
       }

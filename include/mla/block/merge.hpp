@@ -96,7 +96,8 @@ class slot_guess {
 
 /// Merges a slice in units that take `merge_loads` loads a thread, `Parts` parts of each quad. With few
 /// parts, a unit is several quads of one row; with many, one quad, whose parts a wave's lanes share.
-template <class Config, int Parts>
+/// `InRuns` takes the order of schedule/parts.hpp, with a lane to each run.
+template <class Config, int Parts, bool InRuns = false>
 class slice_merge {
   static constexpr int unit_quads = merge_loads / Parts;
   static constexpr unsigned row_quads = workspace<Config>::row_quads;
@@ -105,7 +106,9 @@ class slice_merge {
  public:
   MLA_DEVICE slice_merge(const workspace<Config>& space, const cut_piece& piece)
       : space_(space), piece_(piece) {
-    if constexpr (Parts == merge_loads) {
+    if constexpr (InRuns) {
+      ways_log2_ = runs_log2(piece.parts);
+    } else if constexpr (Parts == merge_loads) {
       while (merge_loads << ways_log2_ < piece.parts) ++ways_log2_;
     }
   }
@@ -128,7 +131,7 @@ class slice_merge {
       const std::int32_t now = guess.wait_and_read();
       unit parts = load((row * row_quads) + quad, way);
       if (piece_.is_last == 0) arch::touch(&space_.slot(space_.slot_after(piece_)).first_output);
-      const softmax_row total = join(parts);
+      const softmax_row total = InRuns ? fold(parts) : join(parts);
       if (!guess.holds(now)) return false;
       if (way == 0 && own < end) {
         const auto visit_quad = visit(piece_.first_output + static_cast<int>(row), total.lse());
@@ -214,6 +217,40 @@ class slice_merge {
     return total;
   }
 
+  /// As join(), in the order that batch invariance defines. Only the first of the lanes gets the result.
+  MLA_DEVICE softmax_row fold(unit& parts) const {
+    softmax_row total;
+    vec<float, 4>(&sums)[unit_quads] = parts.values[0];
+    MLA_UNROLL
+    for (int i = 0; i < Parts; ++i) {
+      const fold_step step = fold_in(total, parts.lse[i]);
+      MLA_UNROLL
+      for (int c = 0; c < 4 * unit_quads; ++c) {
+        const float sum = step(i == 0 ? 0.0F : sums[c / 4][c % 4], parts.values[i][c / 4][c % 4]);
+        sums[c / 4][c % 4] = i == Parts - 1 ? folded(sum) : sum;
+      }
+    }
+    return ways_log2_ == 0 ? total : fold_runs(total, sums);
+  }
+
+  MLA_DEVICE softmax_row fold_runs(const softmax_row& own, vec<float, 4> (&sums)[unit_quads]) const {
+    vec<float, 4> run[unit_quads];
+    MLA_UNROLL
+    for (int j = 0; j < unit_quads; ++j) {
+      run[j] = scaled(sums[j], own.normaliser());
+      sums[j] = {};
+    }
+    softmax_row total;
+    MLA_NO_UNROLL
+    for (int other = 0; other < arch::wave_size; other += wave_units()) {
+      const fold_step step = fold_in(total, arch::shuffle_xor(own.lse(), other));
+      MLA_UNROLL
+      for (int c = 0; c < 4 * unit_quads; ++c)
+        sums[c / 4][c % 4] = folded(step(sums[c / 4][c % 4], arch::shuffle_xor(run[c / 4][c % 4], other)));
+    }
+    return total;
+  }
+
   const workspace<Config>& space_;
   const cut_piece& piece_;
   int ways_log2_ = 0;  // lanes that share a unit. More than half of their loads have a part.
@@ -221,8 +258,10 @@ class slice_merge {
 
 /// See slice_merge::run.
 template <class Config, class Visit>
-MLA_DEVICE bool merge_slice(const workspace<Config>& space, const cut_piece& piece, merge_team team,
-                            const slot_guess& guess, Visit& visit) {
+MLA_DEVICE bool merge_slice(const workspace<Config>& space, const cut_piece& piece, bool is_invariant,
+                            merge_team team, const slot_guess& guess, Visit& visit) {
+  if (is_invariant && piece.parts <= most_folded_parts) [[unlikely]]
+    return slice_merge<Config, most_run_parts, true>(space, piece).run(team, guess, visit);
   if (piece.parts == 2) return slice_merge<Config, 2>(space, piece).run(team, guess, visit);
   if (piece.parts <= 4) return slice_merge<Config, 4>(space, piece).run(team, guess, visit);
   return slice_merge<Config, merge_loads>(space, piece).run(team, guess, visit);
@@ -270,7 +309,8 @@ MLA_DEVICE void merge_list(const decode_args<Config>& args, const schedule_plan&
 
     const int own_waves = two ? waves / 2 : waves;
     const merge_team team{member, members, wave & (own_waves - 1), own_waves};
-    if (!merge_slice(space, guess.piece(wave < own_waves ? 0 : 1), team, guess, visit)) continue;
+    if (!merge_slice(space, guess.piece(wave < own_waves ? 0 : 1), plan.batch_invariant, team, guess, visit))
+      continue;
     if (!two) return;
     const cut_piece second = guess.piece(1);
     if (second.is_last != 0) return;

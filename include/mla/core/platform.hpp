@@ -30,7 +30,13 @@
 #define MLA_KERNEL(threads, workgroups_per_cu)
 #endif
 
-// These three are private.
+// These four are private. The first keeps a function's code out of its caller's where that pays, which is on
+// Hopper: see schedule/call_copy.hpp.
+#if MLA_CUDA
+#define MLA_OUT_OF_LINE __attribute__((device)) __attribute__((noinline)) inline
+#else
+#define MLA_OUT_OF_LINE MLA_DEVICE
+#endif
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define MLA_DEVICE_PASS 1
 #define MLA_UNROLL _Pragma("unroll")

@@ -12,10 +12,11 @@
 //   prepare(storage, lane)  one wave's set-up, which reads no input. A barrier follows.
 //   run(storage, pieces, body)
 //                           calls body(state, piece) in each thread for each piece of a piece_source
-//                           (block/pieces.hpp). Waves with different roles may be given different types of
+//                           (schedule/pieces.hpp). Waves with different roles may be given different types of
 //                           state, and run at their own pace.
 //   attend(state, args, piece)
-//                           starts afresh, and leaves the piece's attention in `state`
+//                           starts afresh, and leaves the piece's attention in `state`. Only a loop whose
+//                           costs say that it folds is given a piece with `fold_tokens`.
 //   for_each_output(state, args, piece, visit)
 //                           calls visit(row, lse)(column, vec<float, 4>) once, in some thread, for each four
 //                           columns of each row below piece.rows; one visit(row, lse) may serve several.
@@ -32,7 +33,7 @@
 namespace mla::detail {
 
 /// What a loop's storage must leave for the scheduler.
-inline constexpr int scheduler_shared_bytes = 512;
+inline constexpr int scheduler_shared_bytes = MLA_CUDA ? 1280 : 512;
 
 template <class Config, target Target, int Rows>
 struct mainloop;

@@ -28,6 +28,7 @@ using select_mainloop = mainloop<Config, Target, tile_rows_of<Config, Target, Ro
 /// for a small batch.
 template <class Config, target Target, int Rows>
 struct kernel_loops {
+  using config = Config;
   static constexpr tile requested = requested_tile<Config, Target>;
   using main = select_mainloop<Config, Target, Rows>;
   static constexpr bool has_small = is_automatic(requested) && main::shape.rows > small_tile_rows;

@@ -3,6 +3,7 @@
 
 #include "mla/arch/arch.hpp"
 #include "mla/mask/mask.hpp"
+#include "mla/softmax/fold.hpp"
 #include "mla/softmax/logits.hpp"
 #include "mla/softmax/online.hpp"
 

@@ -68,7 +68,7 @@ class piece_cursor {
 
   /// Moves `range` past what it holds of one cell. Returns whether this workgroup has a piece there.
   MLA_DEVICE bool take_cell(work_range& range, piece& result) const {
-    const request_cells cells = cells_of(plan_, layout_.team_rows(), result.request);
+    const request_cells cells = cells_of(plan_, layout_.team_rows(), layout_.folds != 0, result.request);
     const int length = layout_.cell_length(cells);
     int cell = 0;
     if (range.offset >= length) [[unlikely]]
@@ -102,10 +102,10 @@ class piece_cursor {
   MLA_DEVICE void take_part(const request_cells& cells, int part, piece& result) const {
     result.part = part;
     result.parts = cells.parts;
-    const int least = quotient(cells.granules, cells.parts);
-    const int longer_parts = cells.granules - (least * cells.parts);
-    const int first = (part * least) + min(part, longer_parts);
-    set_tokens(plan_, first, first + least + (part < longer_parts ? 1 : 0), result);
+    const own_parts parts(plan_, result.request.tokens.length, cells.granules, layout_.folds != 0);
+    const auto [first, end] = parts.of_cell(part);
+    set_tokens(plan_, first, end, result);
+    result.fold_tokens = parts.fold_granules() << plan_.granule_log2;
 
     result.partials.stride = args_.tokens * heads_of(args_);
     result.partials.first = (result.request.first_query * heads_of(args_)) + result.first_row;

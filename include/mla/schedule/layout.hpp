@@ -1,6 +1,9 @@
 // Chooses between the layouts of schedule/line.hpp. Every workgroup comes to the same decision.
 #pragma once
 
+#include <cmath>
+#include <cstdint>
+
 #include "mla/arch/arch.hpp"
 #include "mla/schedule/line.hpp"
 
@@ -25,6 +28,23 @@ MLA_DEVICE bool suits_small_tile(const schedule_plan& plan, const line_totals<Le
 MLA_DEVICE int aligned_parts(const tiling& tiles, int cells, int longest) {
   const int parts = quick_ceil_div(tiles.teams + 1, cells) - 1;
   return parts > 1 && longest > tiles.least_range + tiles.cut_cost ? quickest_parts(parts) : 1;
+}
+
+/// Whether dealing out runs would finish before dealing out their parts. `total` is of `tiles`, which may be
+/// either, and the other is estimated from it.
+MLA_DEVICE bool suits_folding(const tiling& tiles, const line_totals<std::int64_t>& total) {
+  const auto teams = static_cast<float>(tiles.teams);
+  const auto time = [&](float cells, float longest, int cost) {
+    const float aligned = ::ceilf(cells / teams) * (longest + static_cast<float>(cost));
+    // A cell goes whole to the range where it starts.
+    return min(aligned,
+               ((static_cast<float>(total.work) + (cells * static_cast<float>(cost))) / teams) + longest);
+  };
+  const float parts_in_cell = tiles.folds ? most_run_parts : 1;
+  const float parts = static_cast<float>(total.cells) * parts_in_cell;
+  const float part = static_cast<float>(total.longest) / parts_in_cell;
+  const int cost = tiles.piece_cost + tiles.cut_cost;
+  return time(parts / most_run_parts, part * most_run_parts, cost) < time(parts, part, cost);
 }
 
 template <class Length>
@@ -66,7 +86,7 @@ MLA_DEVICE chosen_layout<Length> choose_layout(const tiling& tiles, const line_t
            .piece_cost = aligned ? 0 : tiles.piece_cost,
            .aligned_cell = aligned ? parts * part_length : 0,
            .range_length = static_cast<int>(min<Length>(range_length, max_int / 2)),
-           .spare = 0},
+           .folds = tiles.folds ? 1 : 0},
           range_length};
 }
 

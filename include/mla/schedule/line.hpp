@@ -2,7 +2,8 @@
 //
 // A request is a run of cells, each as long as its cost. With automatic splits a cell is one pass over the
 // request, and ranges cut it wherever they end. With fixed splits or batch invariance the request is cut by
-// its own length, a cell is one part of one pass, and it goes to the range where it starts.
+// its own length, a cell is a part or a run of them in one pass (schedule/parts.hpp), and it goes to the
+// range where it starts.
 //
 //   stream-K   A cell is a piece's fixed cost and then its tokens. This balances any batch.
 //   aligned    All cells are as long as the longest, and ranges divide them evenly. Where lengths are alike
@@ -14,19 +15,12 @@
 #include <cstdint>
 
 #include "mla/arch/arch.hpp"
+#include "mla/schedule/parts.hpp"
 #include "mla/schedule/plan.hpp"
+#include "mla/schedule/quick_math.hpp"
 #include "mla/work/piece.hpp"
 
 namespace mla::detail {
-
-/// ceil(a / b) for a >= 0 and b > 0, in a third of the instructions of a division. From a quotient of 2^19 on
-/// it may be a millionth too large, but it is never too small.
-template <class T>
-MLA_DEVICE T quick_ceil_div(T a, int b) {
-  const float above = static_cast<float>(a) * arch::reciprocal(static_cast<float>(b)) * (1.0F + 0x1p-21F);
-  const auto estimate = static_cast<T>(above);
-  return estimate * b >= a ? estimate : estimate + 1;
-}
 
 /// Whether a request has rows but no tokens, and is too small to be worth dealing out.
 MLA_DEVICE bool is_blank(const request& request) {
@@ -46,31 +40,21 @@ struct request_cells {
   [[nodiscard]] MLA_DEVICE int count() const { return passes * parts; }
 };
 
-/// The number of parts of a request that is cut by its own length alone.
-///
-/// A batch-invariant request that is alone loses the time of one part, and in a large batch that of all its
-/// cuts. The two are equal at the square root of its length over a cut's cost. A power of two divides the
-/// usual batches evenly, and is the quickest to merge.
-MLA_DEVICE int own_parts(const schedule_plan& plan, int length, int granules) {
-  if (!plan.batch_invariant) return min(plan.max_parts, granules);
-  const int cuts = quick_ceil_div(granules, max(plan.expected.cut_cost, 1));
-  const int cuts_log2 = (bit_cast<int>(static_cast<float>(cuts)) >> 23) - 127;
-  return clamp(min(1 << ((cuts_log2 + 1) / 2), ceil_div(length, least_invariant_part)), 1, plan.max_parts);
-}
-
 MLA_DEVICE int granules_of(const schedule_plan& plan, const request& request) {
   return (max(request.tokens.length - 1, 0) >> plan.granule_log2) + 1;
 }
 
 /// `team_rows` are those of one pass.
-MLA_DEVICE request_cells cells_of(const schedule_plan& plan, int team_rows, const request& request) {
+MLA_DEVICE request_cells cells_of(const schedule_plan& plan, int team_rows, bool folds,
+                                  const request& request) {
   const int granules = granules_of(plan, request);
   request_cells cells{.granules = granules, .passes = is_on_line(plan, request) ? 1 : 0, .work = granules};
   if (cells.passes != 0 && request.rows > team_rows) [[unlikely]]
     cells.passes = ceil_div(request.rows, team_rows);
   if (plan.max_parts != 0) [[unlikely]] {
-    cells.parts = own_parts(plan, request.tokens.length, granules);
-    cells.work = ceil_div(granules, cells.parts);
+    const own_parts parts(plan, request.tokens.length, granules, folds);
+    cells.parts = parts.cells();
+    cells.work = parts.longest();
   }
   return cells;
 }
@@ -84,7 +68,7 @@ struct alignas(16) line_layout {
   int piece_cost;    // before a cell's tokens; 0 if aligned
   int aligned_cell;  // the length of every cell; 0 unless aligned
   int range_length;  // or less, if that is beyond any cell's
-  int spare;         // as in `piece`
+  int folds;         // as in `tiling`
 
   [[nodiscard]] MLA_DEVICE int team_rows() const { return team_size * tile_rows; }
   [[nodiscard]] MLA_DEVICE int cell_length(const request_cells& cells) const {
@@ -104,7 +88,7 @@ struct alignas(16) work_range {
   std::int64_t length;
   int request;
   list_end listed;
-  int spare;  // as in `piece`
+  int spare;  // in place of padding, which nvcc would carry along in registers of its own
 };
 
 /// What the scheduler leaves in shared memory.

@@ -78,7 +78,7 @@ class partition {
   MLA_DEVICE workload measure(int index) {
     const schedule_plan& plan = call_.plan();
     const request current = describe_request(call_.args(), index);
-    const request_cells cells = cells_of(plan, tiling_.team_size * tiling_.tile_rows, current);
+    const request_cells cells = cells_of(plan, tiling_.team_size * tiling_.tile_rows, tiling_.folds, current);
     const auto spare_rows = static_cast<unsigned>((plan.expected_tiles * tiling_.tile_rows) - current.rows);
     has_blanks_ |= is_blank(current);
     if (cells.passes == 0) return {};
@@ -90,6 +90,10 @@ class partition {
   MLA_DEVICE bool change_tiling() {
     if (const schedule_plan& plan = call_.plan(); suits_small_tile(plan, total_.line)) {
       tiling_ = plan.small;
+      return true;
+    }
+    if (call_.plan().may_fold && suits_folding(tiling_, total_.line) != tiling_.folds) {
+      tiling_.folds = !tiling_.folds;
       return true;
     }
     if (total_.unexpected == 0) return false;
@@ -114,7 +118,7 @@ class partition {
     MLA_NO_UNROLL
     for (int index = first_; index < last_; ++index) {
       const request_cells tiles =
-          cells_of(call_.plan(), tiling_.tile_rows, describe_request(call_.args(), index));
+          cells_of(call_.plan(), tiling_.tile_rows, tiling_.folds, describe_request(call_.args(), index));
       const auto pass = static_cast<float>(tiles.parts * (tiling_.piece_cost + tiles.work));
       MLA_UNROLL
       for (int size = 1; size <= weighed_teams; ++size)

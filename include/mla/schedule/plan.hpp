@@ -22,6 +22,7 @@ struct tiling {
   int piece_cost = 0;  // these three are loop_costs in granules
   int cut_cost = 0;
   int least_range = 0;
+  bool folds = false;  // whether a cell is a run of parts
 
   bool operator==(const tiling&) const = default;
 };
@@ -59,6 +60,7 @@ struct schedule_plan {
 
   int max_parts = 0;  // of a request that is cut by its own length; 0 if ranges may cut anywhere
   bool batch_invariant = false;
+  bool may_fold = false;
 
   // The workspace; see schedule/workspace.hpp.
   int lists = 0;
@@ -105,11 +107,11 @@ constexpr int best_team_size(const kernel_traits& kernel, int workgroups, int ti
   return best;
 }
 
-constexpr tiling tiling_for(int tile_rows, loop_costs costs, int team_size, int workgroups) {
-  const int granule = 1 << costs.granule_log2;
+constexpr tiling tiling_for(const schedule_plan& plan, int tile_rows, loop_costs costs, int team_size) {
+  const int granule = 1 << plan.granule_log2;
   return {.tile_rows = tile_rows,
           .team_size = team_size,
-          .teams = workgroups / team_size,
+          .teams = plan.workgroups / team_size,
           .piece_cost = max(ceil_div(costs.piece, granule), 1),
           .cut_cost = ceil_div(costs.cut, granule),
           .least_range = ceil_div(costs.least_share, granule)};
@@ -120,7 +122,7 @@ constexpr void plan_tiles(schedule_plan& plan, const kernel_traits& kernel, int 
   plan.expected_rows = round_up(rows, small_tile_rows);
   plan.expected_tiles = ceil_div(rows, kernel.tile_rows);
   const int team_size = best_team_size(kernel, plan.workgroups, plan.expected_tiles);
-  plan.expected = tiling_for(kernel.tile_rows, kernel.costs, team_size, plan.workgroups);
+  plan.expected = tiling_for(plan, kernel.tile_rows, kernel.costs, team_size);
   plan.is_one_pass = team_size == plan.expected_tiles;
   plan.expected_time = team_time(kernel, plan.workgroups, team_size);
   for (int i = 0; i < weighed_teams; ++i) plan.team_times[i] = team_time(kernel, plan.workgroups, i + 1);
@@ -128,7 +130,7 @@ constexpr void plan_tiles(schedule_plan& plan, const kernel_traits& kernel, int 
   // A small team holds the rows of a pass. Which tile a request meets must not depend on its neighbours.
   const int small_team = min(plan.expected_rows, team_size * kernel.tile_rows) / small_tile_rows;
   if (plan.batch_invariant || small_team == 0 || small_team > plan.workgroups) return;
-  plan.small = tiling_for(small_tile_rows, kernel.small_costs, small_team, plan.workgroups);
+  plan.small = tiling_for(plan, small_tile_rows, kernel.small_costs, small_team);
   plan.small_length = (kernel.small_tokens >> plan.granule_log2) * plan.small.teams;
 }
 
@@ -138,12 +140,14 @@ schedule_plan plan_schedule(const decode_args<Config>& args, const kernel_traits
   const std::int64_t output_rows = std::int64_t{args.tokens} * args.heads;
   schedule_plan plan;
   plan.workgroups = min(kernel.workgroups, kernel.most_parts);
-  plan.granule_log2 = kernel.costs.granule_log2;
+  plan.may_fold = args.batch_invariant && kernel.costs.folds;
+  plan.granule_log2 = plan.may_fold ? folding_granule_log2 : kernel.costs.granule_log2;
   plan.served = served;
   plan.max_parts = min(own_parts_limit(args), kernel.most_parts);
   plan.batch_invariant = args.batch_invariant;
   const int mean_rows = ceil_div(args.tokens, max(args.batch, 1)) * args.heads;
   plan_tiles(plan, kernel, min(mean_rows, served.most));
+  plan.expected.folds = plan.may_fold && args.batch >= plan.expected.teams / 4;
   plan.guessed_parts = quickest_parts(max(plan.expected.teams / max(args.batch, 1), 1));
   plan.guessed_requests = ceil_div(max(args.batch, 1), plan.expected.teams);
 

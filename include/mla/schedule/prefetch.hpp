@@ -40,6 +40,11 @@ class guessed_row {
     if (number < prefetched_bytes / layout::bytes) end_ = min(first + part_tokens, guessed.tokens.length);
     tokens_ = guessed.tokens;
     entry_ = reader.entry(tokens_, token_, end_);
+    if constexpr (decltype(reader)::has_holes) {
+      // trim_holes() is about to wait for these.
+      const int last = min(first + part_tokens, guessed.tokens.length) - 1 - arch::fresh_lane();
+      if (wave == 0 && last >= first) arch::touch(reader.entry_address(tokens_, last));
+    }
   }
 
   MLA_DEVICE void prefetch(const decode_args<Config>& args) const {

@@ -28,10 +28,11 @@ constexpr int kernel_rows(int batch, int tokens, int heads, bool batch_invariant
 
 /// A main loop's costs, in the time that it spends on one cached token.
 struct loop_costs {
-  int granule_log2;  // pieces begin at multiples of 2^granule_log2 tokens
-  int piece;         // starting and finishing a piece
-  int cut;           // writing a partial and merging it
-  int least_share;   // fewer tokens than this are not worth another workgroup
+  int granule_log2;    // pieces begin at multiples of 2^granule_log2 tokens
+  int piece;           // starting and finishing a piece
+  int cut;             // writing a partial and merging it
+  int least_share;     // fewer tokens than this are not worth another workgroup
+  bool folds = false;  // whether it can join batch-invariant parts itself; see schedule/parts.hpp
 };
 
 /// How long memory takes to deliver a row, over the time that a tile's products spend on it. From an H100,
@@ -77,6 +78,9 @@ inline constexpr int most_prefetching_rows = 32;
 
 /// Batch invariance cuts no part shorter than about this many tokens.
 inline constexpr int least_invariant_part = 256;
+
+/// A loop folds at the ends of its tiles, which have 64 tokens.
+inline constexpr int folding_granule_log2 = 6;
 
 /// An empty request of up to this many rows has its zeros written by one workgroup, outside the main loop.
 inline constexpr int most_blank_rows = 1024;

@@ -31,7 +31,7 @@ struct piece {
   int parts = 1;  // with 1, the piece's result is final
 
   partial_places partials{};
-  int spare = 0;  // in place of padding, which nvcc would carry along in registers of its own
+  int fold_tokens = 0;  // if not 0, the loop starts afresh after each so many, and folds the results
 
   [[nodiscard]] MLA_HOST_DEVICE int partial_row(int index) const { return partials.first_row(index); }
 };

@@ -92,8 +92,10 @@ struct pipeline : by_role<Config> {
   MLA_DEVICE static void run(storage& shared, const Pieces& pieces, Body body) {
     const int wave = arch::wave_index();
     if constexpr (operands<Config>::widened) {
-      static_assert(Roles::producer_registers == 0);
-      if (wave >= Roles::waves - producer_waves) return loader(shared).run(pieces, body);
+      if (wave >= Roles::waves - producer_waves) {
+        if constexpr (Roles::producer_registers != 0) arch::setmaxnreg_dec<Roles::producer_registers>();
+        return loader(shared).run(pieces, body);
+      }
       auto after_posting = [&, posts = 0U](auto& state, const piece& current) mutable {
         if (wave == 0) post_piece(shared.pieces, posts++, pieces);
         body(state, current);
@@ -103,7 +105,7 @@ struct pipeline : by_role<Config> {
       if constexpr (Roles::producer_registers != 0) arch::setmaxnreg_dec<Roles::producer_registers>();
       loader(shared).template run<!has_idle_waves>(pieces, body);
     } else {
-      if (has_idle_waves && wave == 0) post_piece(shared.pieces, 0, pieces);
+      if (has_idle_waves && wave == 0) post_piece_apart(shared.pieces, 0, pieces);
       Roles::run(shared, wave, pieces, body);
     }
   }

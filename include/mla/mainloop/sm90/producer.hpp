@@ -45,7 +45,7 @@ class producer {
       body(*this, reader.current());
       if (!reader.advance()) break;
       look_ahead(pieces.call.args(), reader.current());
-      if (!PostsSecond && wave_ == 0) post_piece(shared_.pieces, posts + 1, pieces);
+      if (!PostsSecond && wave_ == 0) post_piece_apart(shared_.pieces, posts + 1, pieces);
     }
     arch::cp_async_commit();  // the wait covers only closed batches
     arch::cp_async_wait<0>();

@@ -6,6 +6,7 @@
 
 #include "mla/arch/nvidia/wgmma.hpp"
 #include "mla/mainloop/sm90/operands.hpp"
+#include "mla/schedule/pieces.hpp"
 #include "mla/work/piece.hpp"
 
 namespace mla::detail::sm90 {
@@ -105,21 +106,45 @@ MLA_DEVICE void prepare_pieces(piece_slot* slots, int threads, int lane) {
   }
 }
 
+MLA_DEVICE void post(piece_slot* slots, unsigned posts, const piece& next) {
+  piece_slot& slot = slots[posts % piece_slots];
+  slot.empty.wait(static_cast<int>(posts / piece_slots % 2) ^ 1);
+  slot.piece = next;
+  slot.full.arrive();
+}
+
 /// Posts the next of `pieces`, or the end, after `posts` others.
-template <class Pieces>
-MLA_DEVICE void post_piece(piece_slot* slots, unsigned posts, const Pieces& pieces) {
+template <class Config>
+MLA_DEVICE void post_piece(piece_slot* slots, unsigned posts, const piece_source<Config>& pieces) {
   // The range stays in shared memory, and takes no registers between pieces. All lanes store it, because a
   // branch here makes ptxas compile the caller's loop as divergent.
-  auto rest = pieces.assigned.range;
+  work_range rest = pieces.assigned.range;
   piece next;
   pieces.next(rest, next, true);
   arch::sync_wave();
   pieces.assigned.range = rest;
   arch::sync_wave();
-  piece_slot& slot = slots[posts % piece_slots];
-  slot.empty.wait(static_cast<int>(posts / piece_slots % 2) ^ 1);
-  slot.piece = next;
-  slot.full.arrive();
+  post(slots, posts, next);
+}
+
+template <class Config>
+MLA_OUT_OF_LINE void post_from_copy(piece_slot* slots, unsigned posts, assignment& assigned,
+                                    call_copy<Config>& call) {
+  post_piece(slots, posts, piece_source<Config>{call.view(), assigned, call});
+}
+
+/// post_piece() with its search out of line; see schedule/call_copy.hpp. In a loop that moves registers
+/// between its roles, the call would spill.
+template <class Config>
+MLA_DEVICE void post_piece_apart(piece_slot* slots, unsigned posts, const piece_source<Config>& pieces) {
+  if (arch::any(pieces.assigned.range.length > 0)) {
+    if (posts == 0) pieces.copy.template take<arch::wave_size>(pieces.call, arch::fresh_lane());
+    arch::sync_wave();
+    post_from_copy(slots, posts, pieces.assigned, pieces.copy);
+  } else {
+    list_piece(pieces.call.args(), pieces.call.plan(), piece{}, true, pieces.assigned.range.listed);
+    post(slots, posts, piece{});
+  }
 }
 
 /// `Roles` is what the consumers keep for themselves.

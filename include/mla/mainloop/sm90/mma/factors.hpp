@@ -66,6 +66,7 @@ template <class Config>
 struct factored_values : staged_values<Config> {
   using ops = operands<Config>;
   static constexpr bool factored = true;
+  static constexpr role weigher = role::accumulator;
   static constexpr int wave_blocks = ops::value_width / role_waves / ops::scale_block;
 
   /// [block][half][t][m] is for tokens 8m + 2t and the next of a half, which is how ldmatrix deals them.

@@ -2,11 +2,12 @@
 //
 // Eight warps work on each tile together, and divide it differently in each of three phases: by slices of the
 // row to score it (scores.hpp), by query rows for the softmax (softmax.hpp), and by output columns to
-// accumulate it (values.hpp). At 16 rows, eight more take over the scoring, so that a warp scheduler has four
-// warps to hide the widening of the cache behind. The products are the warps' own: at this height wgmma is no
-// faster.
+// accumulate it (values.hpp). At 16 rows, eight more take over the scoring and as a rule the softmax, so that
+// a warp scheduler has four warps to hide the widening of the cache behind. The products are the warps' own:
+// at this height wgmma is no faster.
 #pragma once
 
+#include "mla/mainloop/sm90/mma/fold.hpp"
 #include "mla/mainloop/sm90/mma/formats.hpp"
 #include "mla/mainloop/sm90/mma/scores.hpp"
 #include "mla/mainloop/sm90/mma/softmax.hpp"
@@ -15,51 +16,51 @@
 
 namespace mla::detail::sm90::mma {
 
+/// Where the roles are split. The accumulators then have the time and the registers to fold.
+template <class Config>
+inline constexpr bool scorers_weigh = block_scales<Config>::value_source::weigher == role::scorer;
+
 template <class Config, class Storage, int Rows, role Role>
 class consumer {
   using exchange = score_exchange<Config, Rows>;
+  using source = decltype(exchange::source);
   static constexpr bool scores = Role != role::accumulator;
+  static constexpr bool weighs = Role == role::both || Role == source::weigher;
   static constexpr bool accumulates = Role != role::scorer;
-  static constexpr role last_reader = decltype(exchange::source)::last_reader;  // of a stage
-  /// Warps that have both roles, and pass on nothing but scores, are kept in order by the softmax's barrier.
-  static constexpr bool waits_for_exchange = Role != role::both || last_reader == role::scorer;
+  static constexpr bool folds = Role != role::both && scorers_weigh<Config>;
+  /// Warps that have both roles, and pass on nothing but scores, are kept in order by their barriers.
+  static constexpr bool waits_for_exchange = Role != role::both || source::last_reader == role::scorer;
 
  public:
   /// The scales are read only here, since a load waits behind all the rows that are in flight.
   MLA_DEVICE consumer(Storage& shared, const decode_args<Config>& args)
       : shared_(shared), to_logit_(args, power_of_two(-exponents<Config>::score)) {
-    if constexpr (accumulates)
+    if constexpr (weighs)
       shared.consumers.output_scale = reader_of(args).scale() * power_of_two(-exponents<Config>::output);
   }
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
-    if constexpr (accumulates) {
-      softmax_.start(args, piece);
-      output_.clear();
-    }
+    if constexpr (weighs) softmax_.start(args, piece);
     if constexpr (scores) take_query();
 
-    MLA_NO_UNROLL
-    for (int first = begin; first < end; first += tile_tokens, ring_.advance(), exchanges_.advance()) {
-      const bool two_halves = first + half_tokens < end;
-      if constexpr (scores || last_reader == role::accumulator) header().full.wait(ring_.lap);
-      if constexpr (scores) score(two_halves);
-      if constexpr (accumulates) accumulate(first, two_halves);
-    }
-
-    if constexpr (accumulates) {
-      if (begin >= end)
-        sync();  // with no tile, nothing else keeps these totals from overtaking the last ones' readers
-      softmax_.finish(shared_.consumers.totals, shared_.consumers.output_scale);
-      sync();
+    if constexpr (!folds) {
+      attend_to(begin, end);
+    } else if constexpr (scores) {
+      for_each_part(piece, [] {});
+    } else if (arch::uniform(piece.fold_tokens) != 0) [[unlikely]] {
+      output_fold<Config, Rows> fold(shared_.consumers.run);
+      for_each_part(piece, [&] { fold.add(output_); });
+      fold.finish(output_);
+    } else {
+      attend_to(begin, end);  // apart from the fold, whose sums would crowd its registers
     }
   }
 
   template <class Visit>
   MLA_DEVICE void for_each_output([[maybe_unused]] const piece& piece, [[maybe_unused]] Visit visit) {
-    if constexpr (accumulates) output_.hand_out(shared_.consumers.totals, arch::uniform(piece.rows), visit);
+    if constexpr (accumulates) output_.hand_out(arch::uniform(piece.rows), visit);
   }
 
  private:
@@ -70,11 +71,54 @@ class consumer {
     return shared_.consumers.exchanges[exchanges_.slot];
   }
 
+  /// A piece with no tokens is one part. It is read anew for each, which spares registers.
+  template <class After>
+  MLA_DEVICE void for_each_part(const piece& piece, After after) {
+    int first = arch::uniform(piece.begin);
+    MLA_NO_UNROLL
+    do {
+      const int end =
+          arch::uniform(piece.fold_tokens == 0 ? piece.end : min(first + piece.fold_tokens, piece.end));
+      attend_to(first, end);
+      after();
+      first = end;
+    } while (first < arch::uniform(piece.end));
+  }
+
+  /// Starts afresh, and leaves the result in `output_`.
+  MLA_DEVICE void attend_to(int begin, int end) {
+    if constexpr (weighs) softmax_.clear();
+    if constexpr (accumulates) output_.clear();
+    MLA_NO_UNROLL
+    for (int first = begin; first < end; first += tile_tokens, ring_.advance(), exchanges_.advance()) {
+      const bool two_halves = first + half_tokens < end;
+      if constexpr (scores || source::last_reader == role::accumulator) header().full.wait(ring_.lap);
+      if constexpr (scores) score(two_halves);
+      hand_over<scores, weighs>();
+      if constexpr (weighs) softmax_.weigh(exchanged(), header(), to_logit_, first);
+      hand_over<weighs, accumulates>();
+      if constexpr (accumulates) accumulate(two_halves);
+    }
+    share_totals();
+  }
+
+  /// Between two phases of a tile, of which this warp has the first, the second, both or neither.
+  template <bool HasFirst, bool HasSecond>
+  MLA_DEVICE void hand_over() const {
+    if constexpr (HasFirst && HasSecond) {
+      sync();
+    } else if constexpr (HasFirst) {
+      exchanged().full.arrive();
+    } else if constexpr (HasSecond) {
+      exchanged().full.wait(exchanges_.lap);
+    }
+  }
+
   MLA_DEVICE void take_query() {
-    shared_.consumers.query.full.wait(queries_);
+    shared_.consumers.query.full.wait(parities_ & 1);
     scorer_.load_query(shared_.consumers.query);
     shared_.consumers.query.empty.arrive();
-    queries_ ^= 1;
+    parities_ ^= 1;
   }
 
   MLA_DEVICE void score(bool two_halves) {
@@ -84,26 +128,42 @@ class consumer {
     } else {
       scorer_.skip(exchanged());
     }
-    exchanged().full.arrive();
-    if constexpr (last_reader == role::scorer) header().empty.arrive();
+    if constexpr (source::last_reader == role::scorer) header().empty.arrive();
   }
 
-  MLA_DEVICE void accumulate(int first, bool two_halves) {
-    exchanged().full.wait(exchanges_.lap);
-    softmax_.weigh(exchanged(), header(), to_logit_, first);
-    sync();
+  MLA_DEVICE void accumulate(bool two_halves) {
     output_.rescale(exchanged());
     MLA_NO_UNROLL
     for (int half = 0; half < (two_halves ? 2 : 1); ++half) output_.accumulate(exchanged(), tile(), half);
     if constexpr (waits_for_exchange) exchanged().empty.arrive();
-    if constexpr (last_reader == role::accumulator) header().empty.arrive();
+    if constexpr (source::last_reader == role::accumulator) header().empty.arrive();
+  }
+
+  MLA_DEVICE void share_totals() {
+    row_totals<Rows>& totals = shared_.consumers.totals;
+    if constexpr (weighs && accumulates) {
+      sync();  // with no tile, nothing else keeps these totals from overtaking the last ones' readers
+      softmax_.finish(totals, shared_.consumers.output_scale);
+      sync();
+      output_.take(totals);
+    } else if constexpr (weighs) {
+      totals.empty.wait((parities_ >> 1) ^ 1);
+      softmax_.finish(totals, shared_.consumers.output_scale);
+      totals.full.arrive();
+      parities_ ^= 2;
+    } else if constexpr (accumulates) {
+      totals.full.wait(parities_ >> 1);
+      output_.take(totals);
+      totals.empty.arrive();
+      parities_ ^= 2;
+    }
   }
 
   Storage& shared_;
   logit_scale<Config> to_logit_;
   ring_position<Storage::stages> ring_;
   ring_position<Role == role::both ? 1 : 2> exchanges_;
-  int queries_ = 0;  // their parity
+  int parities_ = 0;  // of the queries, and above that of the totals. A scorer has one register for both.
   slice_scorer<Config, Rows> scorer_;
   softmax<Config, Rows> softmax_;
   output_columns<Config, Rows> output_;
@@ -119,19 +179,29 @@ struct roles {
   static constexpr int rows = Rows;
   static constexpr int waves =
       ((split ? 2 : 1) * role_waves) + (MaySplit && Rows == band_rows && operands<Config>::widened ? 8 : 4);
-  using storage = consumer_storage<Config, Rows, split ? 2 : 1>;
+  static constexpr bool folds = split && scorers_weigh<Config>;
+  using storage = consumer_storage<Config, Rows, split ? 2 : 1, folds>;
   static constexpr int arrivals = role_threads;
   /// The reduce kernel starts beside the split roles as they end, for which it needs a little.
   static constexpr int reserved_bytes = split && !block_scales<Config>::value_source::widened ? 2560 : 1280;
-  static constexpr int producer_registers = Rows * operands<Config>::query_terms == band_rows ? 0 : 72;
+  /// A launch gives twelve warps 168 registers each, and sixteen 128. Scorers that pass on values need the
+  /// most.
+  static constexpr int producer_registers = [] {
+    if (waves == 16) return 104;
+    if (Rows * operands<Config>::query_terms == band_rows) return 0;
+    return block_scales<Config>::value_source::widened ? 56 : 72;
+  }();
+  static constexpr int consumer_registers =
+      waves == 16 ? 256 - producer_registers : (504 - producer_registers) / 2;
   /// A piece and a cut each cost about a microsecond, more with more rows, whatever a token's size.
-  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 128, .cut = 4 * rows, .least_share = 64};
+  static constexpr loop_costs costs{
+      .granule_log2 = 4, .piece = 128, .cut = 4 * rows, .least_share = 64, .folds = folds};
   static constexpr slow_start start{};
 
   template <class Storage, class Pieces, class Body>
   MLA_DEVICE static void run(Storage& shared, [[maybe_unused]] int wave, const Pieces& pieces, Body& body) {
     if constexpr (!split) {
-      if constexpr (producer_registers != 0) arch::setmaxnreg_inc<216>();
+      if constexpr (producer_registers != 0) arch::setmaxnreg_inc<consumer_registers>();
       follow<consumer<Config, Storage, Rows, role::both>>(shared, pieces, body, pieces.call.args());
     } else if (wave >= role_waves) {
       follow<consumer<Config, Storage, Rows, role::scorer>>(shared, pieces, body, pieces.call.args());

@@ -1,4 +1,4 @@
-// The mma loop's softmax, which its accumulators divide by query rows.
+// The mma loop's softmax, which eight warps divide by query rows.
 #pragma once
 
 #include <cstdint>
@@ -21,16 +21,18 @@ class softmax {
   MLA_DEVICE void start(const decode_args<Config>& args, const piece& piece) {
     place_.lane = arch::fresh_lane();
     MLA_UNROLL
-    for (int r = 0; r < own_rows; ++r) {
-      rows_[r] = {};
-      visible_[r] = {};
-    }
+    for (visible_tokens& visible : visible_) visible = {};
     if constexpr (Config::sliding_window) window_ = token_window<Config>(args);
     if (arch::uniform(static_cast<int>(mask_of<Config>::hides_any(args, piece.request))) == 0) [[likely]]
       return;
     MLA_UNROLL
     for (int r = 0; r < own_rows; ++r)
       visible_[r] = {arch::uniform(visible_to_row(args, piece, (8 * r) + place_.wave).end)};
+  }
+
+  MLA_DEVICE void clear() {
+    MLA_UNROLL
+    for (softmax_row& row : rows_) row = {};
   }
 
   /// From shared.slice_scores to shared.weights and shared.factors, for the tile that starts at token

@@ -2,6 +2,7 @@
 // has:
 //
 //   last_reader      the role that reads the stage last, and so frees it
+//   weigher          the role that has the time for the softmax
 //   widened          whether the values are bf16 already, or else as the cache stores them
 //   factored         whether they must still be multiplied by their scales: see factors.hpp
 //   values(tile)     their address
@@ -17,6 +18,7 @@ namespace mla::detail::sm90::mma {
 template <class Config>
 struct staged_values {
   static constexpr role last_reader = role::accumulator;
+  static constexpr role weigher = role::scorer;
   static constexpr bool widened = false;
   static constexpr bool factored = false;
 
@@ -33,6 +35,7 @@ struct staged_values {
 template <class Config>
 struct alignas(128) widened_values {
   static constexpr role last_reader = role::scorer;
+  static constexpr role weigher = role::accumulator;
   static constexpr bool widened = true;
   static constexpr bool factored = false;
 

@@ -7,6 +7,9 @@
 
 namespace mla::detail::sm90::mma {
 
+template <class Config, int Rows>
+class output_fold;
+
 /// Of a chunk of the cache, transposed, lane (g, t) loads 16-bit unit g of two tokens. Value i of that unit
 /// goes to the chunk's i-th product, so the lane ends with the sums of units 2t and 2t + 1: neighbouring
 /// columns. A bf16 tail is the last warp's columns, and there a product is a chunk.
@@ -85,24 +88,31 @@ class output_columns {
     }
   }
 
-  /// Calls visit(row, lse)(column, values) for the rows below `rows`.
-  template <class Visit>
-  MLA_DEVICE void hand_out(const row_totals<Rows>& shared, int rows, Visit& visit) {
-    place_.lane = arch::fresh_lane();
+  /// After the last tile.
+  MLA_DEVICE void take(const row_totals<Rows>& shared) {
+    place_ = {{arch::fresh_lane()}};
     if constexpr (ops::has_tail) {
       if (has_tail()) gather_tail_quads();
     }
     MLA_UNROLL
     for (int band = 0; band < bands; ++band) {
-      const vec<float, 2> normalisers = shared.normalisers[band][place_.g()];
-      const vec<float, 2> lse = shared.lse[band][place_.g()];
+      normalisers_[band] = shared.normalisers[band][place_.g()];
+      lse_[band] = shared.lse[band][place_.g()];
+    }
+  }
+
+  /// Calls visit(row, lse)(column, values) for the rows below `rows`.
+  template <class Visit>
+  MLA_DEVICE void hand_out(int rows, Visit& visit) {
+    MLA_UNROLL
+    for (int band = 0; band < bands; ++band) {
       MLA_UNROLL
       for (int lower = 0; lower < 2; ++lower) {
         const int row = (band * band_rows) + (8 * lower) + place_.g();
-        const auto visit_quad = visit(min(row, rows - 1), lse[lower]);
+        const auto visit_quad = visit(min(row, rows - 1), lse_[band][lower]);
         MLA_UNROLL
         for (int j = 0; j < columns / 16; ++j) {
-          const vec<float, 4> values = scaled(quad(band, j, lower), normalisers[lower]);
+          const vec<float, 4> values = scaled(quad(band, j, lower), normalisers_[band][lower]);
           if (row < rows) visit_quad(quad_column(j), values);
         }
       }
@@ -110,6 +120,8 @@ class output_columns {
   }
 
  private:
+  friend class output_fold<Config, Rows>;
+
   MLA_DEVICE arch::mma_accumulator& sums(int i) {
     return sums_[i / (chunks * per_unit)][i / per_unit % chunks][i % per_unit];
   }
@@ -205,6 +217,8 @@ class output_columns {
 
   lane_place place_;
   arch::mma_accumulator sums_[bands][chunks][per_unit];
+  vec<float, 2> normalisers_[bands];  // of the upper and the lower row
+  vec<float, 2> lse_[bands];
 };
 
 }  // namespace mla::detail::sm90::mma

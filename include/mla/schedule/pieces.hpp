@@ -1,6 +1,7 @@
 // Where a main loop gets its pieces from.
 #pragma once
 
+#include "mla/schedule/call_copy.hpp"
 #include "mla/schedule/call_view.hpp"
 #include "mla/schedule/cursor.hpp"
 #include "mla/schedule/workspace.hpp"
@@ -13,6 +14,7 @@ template <class Config>
 struct piece_source {
   call_view<Config> call;
   assignment& assigned;  // in shared memory; its first piece has rows
+  call_copy<Config>& copy;
 
   /// Takes the next piece off `rest`, or returns false and a piece of no rows. A whole wave calls it. Threads
   /// for which `lists` holds list the piece for the merge; at least one in the workgroup must.
