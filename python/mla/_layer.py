@@ -5,15 +5,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mla import _jit
+from mla import _jit, _select
 from mla._checks import LATENT_WIDTHS, MAX_HEADS, either
-from mla._configs import Append, Config, Decode, KernelRows
+from mla._configs import Append, Config, Decode, KernelRows, SelectTokens
 
 PAGE_SIZE = 64  # what the back ends ask their engines for
 _ROPE_WIDTHS = (32, 64)  # engines lay out the rows of a model without RoPE in several ways
 _MOST_QUERIES = 128  # more query tokens in a request choose no other kernel
+_V4_WINDOW_PAGE = 64
 
 _log = logging.getLogger("mla")
 
@@ -28,6 +29,8 @@ class Layer:
     """Those that one call sees: a rank's own, times the ranks of context parallelism."""
     page_size: int | None
     """None for sparse attention, which reads the pool as a list of rows."""
+    index_heads: int | None = None
+    """None unless `mla.select_tokens` is the layer's indexer."""
 
     def __post_init__(self) -> None:
         if self.latent not in LATENT_WIDTHS or self.rope not in _ROPE_WIDTHS:
@@ -52,22 +55,44 @@ class Layer:
         return [
             *(Decode(target, self.dtype, self.cache, self.dtype, paging, *sizes, rows=n) for n in sorted(set(rows))),
             Append(target, self.dtype, self.cache, self.latent, self.rope),
-            *([] if target == "cpu" else [KernelRows("cpu")]),
+            *_others(target, self.index_heads),
         ]
 
-    def prepare(self, target: str) -> None:
-        """Compiles what is missing, side by side, so that no request waits for a compiler."""
-        configs = self.configs(target)
-        if missing := [config for config in configs if not _is_built(config)]:
-            _log.warning("mla: compiling %d libraries for %s into %s", len(missing), target, _jit.cache_dir())
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                jobs = {pool.submit(_build_in_child, config): config for config in missing}
-                for count, job in enumerate(as_completed(jobs), 1):
-                    if job.result():
-                        _log.warning("mla: [%d/%d] compiled %s", count, len(missing), jobs[job].arguments())
-        # Where a child failed, this raises the reason, or gets round a folder that cannot be written.
-        for config in configs:
-            _jit._library(config)
+
+@dataclass(frozen=True)
+class V4Layers:
+    """All the layers of a DeepSeek V4, as vLLM pages them."""
+
+    heads: int
+    index_heads: int | None
+
+    def configs(self, target: str) -> list[Config]:
+        rows = 0 if target == "cpu" else _jit.kernel_rows(1, 1, self.heads, False)
+        window = Decode(target, "bf16", "ds_v4", "bf16", "top_k", 512, 0, self.heads, _V4_WINDOW_PAGE, rows=rows)
+        return [window, replace(window, extra="ds_v4"), *_others(target, self.index_heads)]
+
+
+def serves_indexer(heads: object, width: object, k: object) -> bool:
+    return heads in _select.HEADS and width == 128 and isinstance(k, int) and k <= _select._MAX_K
+
+
+def _others(target: str, index_heads: int | None) -> list[Config]:
+    indexer = [] if index_heads is None else [SelectTokens(target, "fp8_e4m3fn", "block_table", index_heads)]
+    return [*indexer, *([] if target == "cpu" else [KernelRows("cpu")])]
+
+
+def prepare(configs: list[Config]) -> None:
+    """Compiles what is missing, side by side, so that no request waits for a compiler."""
+    if missing := [config for config in configs if not _is_built(config)]:
+        _log.warning("mla: compiling %d libraries into %s", len(missing), _jit.cache_dir())
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            jobs = {pool.submit(_build_in_child, config): config for config in missing}
+            for count, job in enumerate(as_completed(jobs), 1):
+                if job.result():
+                    _log.warning("mla: [%d/%d] compiled %s", count, len(missing), jobs[job].arguments())
+    # Where a child failed, this raises the reason, or gets round a folder that cannot be written.
+    for config in configs:
+        _jit._library(config)
 
 
 def _build_in_child(config: Config) -> bool:

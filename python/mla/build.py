@@ -38,7 +38,7 @@ from mla._configs import (
     SelectTokens,
     joins,
 )
-from mla._layer import PAGE_SIZE, Layer
+from mla._layer import PAGE_SIZE, Layer, V4Layers
 
 __all__: list[str] = []
 
@@ -197,7 +197,7 @@ def _all_operations(options: argparse.Namespace) -> Iterator[Config]:
                     yield from (Quantize(target, source, to) for to in (query, cache) if to in FP8.values())
 
 
-def _layers(options: argparse.Namespace) -> Iterator[Layer]:
+def _layers(options: argparse.Namespace) -> Iterator[Layer | V4Layers]:
     model = _model.read(options.model)
     page_sizes = [None] if model.sparse else options.page_size or [PAGE_SIZE]
     for ranks, shards, dtype in itertools.product(
@@ -210,8 +210,15 @@ def _layers(options: argparse.Namespace) -> Iterator[Layer]:
             )
         if dtype not in HALF.values():
             raise ValueError(f"with --model, --query is the type that the server runs in: bf16 or fp16, not {dtype}")
+        heads = model.heads // ranks * shards
+        if model.ratios:
+            if (dtype, options.cache or ["ds_v4"], shards) != ("bf16", ["ds_v4"], 1):
+                raise ValueError("vLLM runs DeepSeek V4 in bf16 over a ds_v4 cache, and without context parallelism")
+            yield V4Layers(heads, model.index_heads)
+            continue
+        index_heads = model.index_heads if shards == 1 else None
         for cache, page_size in itertools.product(options.cache or [dtype], page_sizes):
-            yield Layer(dtype, cache, model.latent, model.rope, model.heads // ranks * shards, page_size)
+            yield Layer(dtype, cache, model.latent, model.rope, heads, page_size, index_heads)
 
 
 def _configs(options: argparse.Namespace) -> list[Config]:

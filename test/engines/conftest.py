@@ -16,16 +16,9 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE / "rig"))
 
 import models  # noqa: E402
+from engine_rig import OFFLINE  # noqa: E402
 
-# Without the first seven, the engines open a socket to a public address to learn their own, and report their use.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+ENVIRONMENT = OFFLINE | {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "TRITON_INTERPRET": "1",
@@ -71,7 +64,7 @@ class Engine:
                 cwd=self.folder,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                process_group=0,
             )
 
     def stop(self, process):

@@ -5,6 +5,8 @@ import os
 import pytest
 from models import BOUND, FP8_BOUND
 
+DRAFTS = {"speculative_algorithm": "STANDALONE", "speculative_num_steps": 3, "speculative_num_draft_tokens": 4}
+
 
 def options(model, **more):
     return {
@@ -48,13 +50,22 @@ def test_an_fp8_cache_in_pages_of_one_token(sglang, model, prompts):
     assert (sglang.seen("cache"), sglang.seen("page_size")) == ({"fp8_e4m3fn"}, {1})
 
 
+def test_a_chain_of_drafts(sglang, model, prompts):
+    """The model drafts for itself, so a draft is turned down only at a near tie, or if its attention is wrong."""
+    settings = options(model(), speculative_draft_model_path=str(model().folder), speculative_eagle_topk=1, **DRAFTS)
+    assert sglang.answer(model(), [prompts(3, 62, 126)], settings).errors.max() < BOUND
+    assert {max(call["queries"]) for call in sglang.calls} == {1, 4}
+    drafted = sum(len(call["queries"]) for call in sglang.calls if max(call["queries"]) == 1) // 4  # 2 steps, 2 layers
+    assert drafted <= 3 * 3, "two rounds of drafts would give each request its eight tokens"
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
     [
         ("glm_moe_dsa", {}, "a sparse model"),
-        ("deepseek_v3", {"speculative_algorithm": "NGRAM"}, "--speculative-algorithm"),
+        ("deepseek_v3", {"speculative_algorithm": "NGRAM"}, "--speculative-algorithm NGRAM"),
     ],
-    ids=["sparse", "drafts"],
+    ids=["sparse", "trees"],
 )
 def test_what_cannot_be_served_is_refused(kind, settings, reason, sglang, model):
     assert f"mla_kernels does not serve {reason} in SGLang" in sglang.refusal(options(model(kind), **settings))

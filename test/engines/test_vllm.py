@@ -9,12 +9,12 @@ import urllib.request
 
 import models
 import pytest
-import transformers
 from models import BOUND, FP8_BOUND
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 TWO_SHARDS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 SPARSE = {"index_topk": 128, "index_n_heads": 32}
+V4 = {"num_attention_heads": 8, "index_topk": 36, "index_n_heads": 16}
 
 
 def options(model, **more):
@@ -100,9 +100,36 @@ def test_v32_over_its_own_rows_on_two_shards(vllm, model, prompts):
     assert (vllm.seen("table"), vllm.seen("cache"), vllm.seen("heads")) == ({"TopK"}, {"ds_v32"}, {16})
 
 
-def test_v4_is_refused(vllm, model, tmp_path):
-    transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"]).save_pretrained(tmp_path)
-    assert "mla cannot serve DeepSeek V4's attention" in vllm.refusal(options(model()) | {"model": str(tmp_path)})
+def test_v32_in_its_gpu_class_with_our_indexer_and_drafts(vllm, model, prompts):
+    """Within index_topk, where transformers must choose the same tokens."""
+    vllm.environment["RIG_GPU_MODELS"] = "1"
+    v32 = model("deepseek_v32", **SPARSE)
+    settings = options(v32, speculative_config=DRAFTS | {"num_speculative_tokens": 1})
+    assert vllm.answer(v32, [prompts(3, 62)], settings).errors.max() < BOUND
+    assert vllm.calls[-1]["selected"]
+
+
+def v4_options(model):
+    return options(model, kv_cache_memory_bytes=1 << 28, kernel_config={"enable_jit_warmup": False})
+
+
+def test_v4_with_all_compiled_at_start_up(vllm, model, prompts):
+    """The second prompt passes index_topk. So the first gets the indexer too, and only it is comparable."""
+    vllm.environment["RIG_GPU_MODELS"] = "1"
+    kernels = vllm.use_new_cache_dir()
+    v4 = model("deepseek_v4", **V4)
+    result = vllm.answer(v4, [prompts(124, 160)], v4_options(v4))
+    assert result.errors[0] < FP8_BOUND
+    decodes = {(call["cache"], call["extra"], call["selected"]) for call in vllm.calls[-12:] if call["page_size"] == 64}
+    assert decodes >= {("ds_v4", None, False), ("ds_v4", 64, True), ("ds_v4", 2, False)}
+    assert sorted(os.listdir(kernels)) == result.libraries
+
+
+@pytest.mark.parametrize("fault", ["RIG_DROP_A_TOKEN", "RIG_DROP_EXTRA"])
+def test_v4_without_some_rows_fails_the_bound(fault, vllm, model, prompts):
+    vllm.environment |= {"RIG_GPU_MODELS": "1", fault: "1"}
+    v4 = model("deepseek_v4", **V4)
+    assert vllm.answer(v4, [prompts(30)], v4_options(v4)).errors.min() > FP8_BOUND
 
 
 def test_other_widths_are_refused(vllm, model):

@@ -8,10 +8,14 @@ import sys
 import pytest
 import torch
 
+import mla
 from mla import _configs, _jit, _ops, build
-from mla._layer import Layer
+from mla._layer import Layer, prepare
 
 V3 = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 128, "torch_dtype": "bfloat16"}
+INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+V4 = {"head_dim": 512, "num_attention_heads": 64, "compress_ratios": [0, 4, 128, 4]} | INDEXER
+SELECT = _configs.SelectTokens("sm_90a", "fp8_e4m3fn", "block_table", 64)
 
 
 @pytest.fixture
@@ -30,7 +34,7 @@ def configs_of_calls(monkeypatch, heads, cache, paging, batches):
     monkeypatch.setattr(_ops, "_load", loaded.add)
     for requests, tokens in batches:
         for invariant in (False, True):
-            options = (paging, requests, invariant, None, "accurate", False, False, False, False)
+            options = (paging, requests, invariant, None, "accurate", False, False, False, False, "")
             q = torch.Size((tokens, heads, 576))
             _ops.decode_kernel.__wrapped__(torch.device("cpu"), q, torch.bfloat16, None, cache, options)
     return loaded | {_configs.Append("sm_90a", "bf16", cache[0]), _configs.KernelRows("cpu")}
@@ -53,8 +57,21 @@ def test_a_dense_model_gets_just_what_its_batches_load(flags, heads, command, mo
 
 def test_a_sparse_model_gets_just_what_its_batches_load(command, monkeypatch):
     loaded = configs_of_calls(monkeypatch, 16, ("ds_v32", 512, 64, 1), "top_k", [(1, 1), (8192, 8192)])
-    arguments = command({"text_config": V3 | {"index_topk": 2048}}, "--tensor-parallel 8 --cache ds_v32")
-    assert set(build._configs(build._parse(arguments))) == loaded
+    arguments = command({"text_config": V3 | INDEXER}, "--tensor-parallel 8 --cache ds_v32")
+    assert set(build._configs(build._parse(arguments))) == loaded | {SELECT}
+
+
+def test_v4_gets_just_what_its_layers_load(command, monkeypatch):
+    loaded = set()
+    monkeypatch.setattr(_jit, "target_of", lambda device: "sm_90a")
+    monkeypatch.setattr(_ops, "_load", lambda config: loaded.add(config) or (lambda *_: None))
+    monkeypatch.setattr(_ops, "decode_kernel", _ops.decode_kernel.__wrapped__)
+    window, *compressed = (mla.Cache.ds_v4(torch.empty(1, size, 584, dtype=torch.uint8)) for size in (64, 64, 2))
+    q, rows = torch.empty(3, 16, 512, dtype=torch.bfloat16), mla.TopK(torch.zeros(3, 128, dtype=torch.int32))
+    for extra in (None, *((cache, rows) for cache in compressed)):
+        mla.decode(q, window, rows, extra=extra, sm_scale=1.0, out=torch.empty_like(q))
+    built = build._configs(build._parse(command(V4, "--tensor-parallel 4")))
+    assert set(built) == loaded | {SELECT, _configs.KernelRows("cpu")}
 
 
 @pytest.mark.parametrize(("config", "flags"), [(V3 | {"dtype": "float16"}, ""), (V3, "--query fp16")])
@@ -69,7 +86,8 @@ def test_the_cache_follows_the_type_that_the_server_runs_in(config, flags, comma
         ("{", "", "config.json is not JSON"),
         ("[]", "", "expected a JSON object"),
         ({"num_attention_heads": 32}, "", "not the config of a model with latent attention: kv_lora_rank is None"),
-        ({"compress_ratios": [0, 4]}, "", "cannot serve DeepSeek V4's attention"),
+        (V4 | {"compress_ratios": [0, 1, 2]}, "", "but not V4.1"),
+        (V4, "--cache bf16", "V4 in bf16 over a ds_v4 cache"),
         (V3 | {"qk_rope_head_dim": 0}, "", "qk_rope_head_dim of 32 or 64, not 512 with 0"),
         (V3 | {"num_attention_heads": 512}, "", "up to 256 heads on a rank, not 512"),
         (V3 | {"kv_lora_rank": 256}, "--cache ds_v32", "656-byte rows with 512 latent"),
@@ -97,7 +115,7 @@ def test_start_up_without_a_compiler_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("MLA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(RuntimeError, match="mla needs no-such-compiler"):
-        Layer("bf16", "bf16", 512, 64, 16, 64).prepare("cpu")
+        prepare(Layer("bf16", "bf16", 512, 64, 16, 64).configs("cpu"))
 
 
 @pytest.mark.parametrize(("engine", "version"), [("vllm", "0.37.0"), ("sglang", "0.5.9")])

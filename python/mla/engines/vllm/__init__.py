@@ -8,6 +8,7 @@ from mla.engines._release import is_served
 
 DENSE, SPARSE = "MLA_KERNELS", "MLA_KERNELS_SPARSE"
 _CLASSES = {DENSE: f"{__name__}.dense.Backend", SPARSE: f"{__name__}.sparse.Backend"}
+_V4, _V4_DRAFTS = "DeepseekV4ForCausalLM", ("DeepSeekV4MTPModel", "DSparkDraftModel")
 
 
 def register() -> None:
@@ -32,7 +33,7 @@ def register() -> None:
         chosen = config.attention_config.backend
         if config.model_config is not None and chosen is not None and chosen.name in _CLASSES:
             config.attention_config = copy.copy(config.attention_config)  # a draft model may share it
-            config.attention_config.backend = _member(_name_for(config.model_config.hf_text_config))
+            config.attention_config.backend = _member(_choose(config))
         verify(config)
 
     VllmConfig.try_verify_and_update_config = choose_and_verify
@@ -45,14 +46,29 @@ def _member(name: str) -> Any:
     return AttentionBackendEnum[name]
 
 
-def _name_for(model: Any) -> str:
+def _choose(config: Any) -> str:
     """To vLLM a back end is either dense or sparse. It raises for models that would ignore the choice in silence."""
     from vllm.platforms import current_platform
 
-    from mla._model import is_sparse
+    from mla._model import is_sparse, is_v4
 
-    if not is_sparse(model.to_dict()):
+    model = config.model_config.hf_text_config.to_dict()
+    if not (is_sparse(model) or is_v4(model)):
         return DENSE
     if current_platform.is_rocm():
         raise ValueError(f"{DENSE} cannot serve a sparse model on ROCm, where vLLM binds its layers to aiter")
+    if is_v4(model):
+        _adopt_v4(config)
     return SPARSE
+
+
+def _adopt_v4(config: Any) -> None:
+    """V4's layers never ask a back end what it supports."""
+    from vllm import envs
+
+    name = config.model_config.architecture
+    if name not in (_V4, *_V4_DRAFTS):
+        raise ValueError(f"{DENSE} serves {_V4}, but not {name}")
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError(f"{DENSE} has no batch invariance for a sparse model")
+    config.model_config.model_class_overrides.setdefault(_V4, f"{__name__}.v4:{_V4}")

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import MultipleOf
 
 import mla
-from mla import _jit
+from mla import _jit, _layer
 from mla._checks import HALF, STORED
 from mla._layer import PAGE_SIZE, Layer
 
@@ -50,6 +50,7 @@ class Impl:
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_pcp = False
+    _index_heads: int | None = None
 
     # vLLM's classes set these.
     num_heads: int
@@ -74,7 +75,7 @@ class Impl:
         name = self.kv_cache_dtype
         cache = STORED[current_platform.fp8_dtype()] if name in _FP8 else _FORMATS.get(name, self._dtype)
         heads = self.num_heads * self.dcp_world_size
-        return Layer(self._dtype, cache, self.kv_lora_rank, self.qk_rope_head_dim, heads, page_size)
+        return Layer(self._dtype, cache, self.kv_lora_rank, self.qk_rope_head_dim, heads, page_size, self._index_heads)
 
     def do_kv_cache_update(
         self,
@@ -118,5 +119,5 @@ def prepare(config: Any, layer_names: list[str], device: torch.device, page_size
     """For a metadata builder to call: vLLM makes those once it has settled the page size, and before any graph."""
     layers = config.compilation_config.static_forward_context
     for layer in {layers[name].impl.describe(page_size) for name in layer_names}:
-        layer.prepare(_jit.target_of(device))
+        _layer.prepare(layer.configs(_jit.target_of(device)))
         _log.info_once("mla %s is ready for %s", mla.__version__, layer)

@@ -1,4 +1,4 @@
-"""Attention to the tokens that vLLM's indexer chose: DeepSeek V3.2, GLM-5."""
+"""Attention to the tokens that an indexer chose: DeepSeek V3.2, GLM-5."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
 import mla
-from mla.engines.vllm import SPARSE, _common
+from mla.engines.vllm import SPARSE, _common, indexer
 
 
 class Builder(base.SparseMLACommonMetadataBuilder):
@@ -26,6 +26,10 @@ class Impl(_common.Impl, base.SparseMLACommonImpl):
     supports_dense_mha_prefill = False  # each token of a prompt has its own list, so it is a decode too
     group_conversion_decode_only = True
 
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._index_heads = indexer.adopt(arguments.get("indexer"))
+
     def _forward_mqa_kernel(
         self,
         q: _common.Query,
@@ -37,9 +41,9 @@ class Impl(_common.Impl, base.SparseMLACommonImpl):
         block_size: int,
         is_decode: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """vLLM has turned positions into rows of the pool, and filled the rest of each list with -1."""
+        """vLLM has turned positions into rows of the pool, and moved those of this rank to the front."""
         rows, _ = flat_kv_row_view(kv_cache, block_size)
-        return self._attend(q, rows.unsqueeze(1), mla.TopK(topk_indices), layer)
+        return self._attend(q, rows.unsqueeze(1), mla.TopK(topk_indices, valid_counts), layer)
 
 
 class Backend(_common.Backend, AttentionBackend):

@@ -1,5 +1,7 @@
 """Torch in place of those of vLLM's own kernels that do not run on a CPU."""
 
+import os
+
 import torch
 
 from engine_rig import choice, spy
@@ -15,6 +17,12 @@ def install():
     dcp.correct_attn_out = _weigh_shard
     # It would put Triton kernels in place of torch's, and Triton's interpreter multiplies bf16 matrices wrongly.
     batch_invariant.enable_batch_invariant_mode = lambda: None
+    if os.environ.get("RIG_GPU_MODELS"):
+        import vllm.v1.worker.cpu.shm  # noqa: F401 (it stands in for streams and events)
+
+        from engine_rig import vllm_gpu_models
+
+        vllm_gpu_models.install()
 
 
 def _index(self, hidden_states, qr, positions, rotary_emb):
