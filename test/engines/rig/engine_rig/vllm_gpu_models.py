@@ -11,6 +11,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 import mla
 from engine_rig import choice, vllm_v4
+from mla._configs import Append, Decode
+from mla._layer import prepare
 from mla.compat import flash_mla
 from mla.engines.vllm import indexer
 
@@ -21,6 +23,8 @@ def install():
     ModelRegistry.register_model(
         "DeepseekV32ForCausalLM", "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"
     )
+    # The stand-ins for V4's cache writer and prefill use these, which must not pass for compiling in service.
+    prepare([Append("cpu", "bf16", "ds_v4", 512, 0), Decode("cpu", "bf16", "bf16", "bf16", "top_k", 512, 0)])
     vllm_v4.install()
     init_workspace_manager(torch.device("cpu"))
     sparse_swa.get_mla_metadata = flash_mla.get_mla_metadata
