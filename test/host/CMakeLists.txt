@@ -5,7 +5,7 @@ target_compile_options(host_test PRIVATE -O0)
 mla_add_gtest(host host_test)
 
 # suite.cpu runs the quickest instruction set. These run the others, and are skipped where the processor lacks one.
-foreach(set portable avx2)
+foreach(set portable avx2 avx512 avx512_bf16)
   add_test(NAME suite.cpu.${set} COMMAND suite_cpu --gtest_brief=1 --gtest_filter=Brief.*:Shapes.*:*Data.*:*Cache.*)
   set_tests_properties(suite.cpu.${set} PROPERTIES ENVIRONMENT "MLA_CPU_INSTRUCTIONS=${set};MLA_TEST_SIZE=small"
                                                    SKIP_REGULAR_EXPRESSION "MLA_CPU_INSTRUCTIONS: must be")

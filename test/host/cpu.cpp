@@ -59,7 +59,8 @@ TEST(Cpu, RefusesInstructionsThatItLacks) {
   EXPECT_EQ(instructions_named(""), quickest_instructions());
   EXPECT_EQ(instructions_named("portable"), instructions::portable);
   EXPECT_EQ(instructions_named("sse9"), std::nullopt);
-  EXPECT_EQ(instructions_named("avx2").has_value(), widest_instructions() == instructions::avx2);
+  EXPECT_EQ(instructions_named("avx512_bf16").has_value(),
+            widest_instructions() == instructions::avx512_bf16);
 }
 
 template <class T>

@@ -68,6 +68,9 @@ template <class Config>
 void attend_all(const decode_args<Config>& args, int threads) {
   const instructions set = chosen_instructions();
   auto* attend = attend_piece<float_operands<Config>, Config>;
+  if constexpr (multiplies_as_pairs<Config>) {
+    if (set == instructions::avx512_bf16) attend = attend_piece<pair_operands<Config>, Config>;
+  }
   const schedule<Config> pieces(args);
   pieces.for_each_piece(pieces.threads_to_attend(threads),
                         [&](const piece& piece) { attend(args, piece, set); });

@@ -13,7 +13,7 @@ namespace mla::detail::host {
 /// The quickest set for no name, and none for a name that is wrong or beyond this processor.
 inline std::optional<instructions> instructions_named(const char* name) {
   if (name == nullptr || *name == '\0') return quickest_instructions();
-  constexpr std::string_view names[] = {"portable", "avx2"};
+  constexpr std::string_view names[] = {"portable", "avx2", "avx512", "avx512_bf16"};
   for (int set = 0; set <= static_cast<int>(widest_instructions()); ++set) {
     if (names[set] == name) return static_cast<instructions>(set);
   }
@@ -28,7 +28,7 @@ inline std::optional<instructions> instructions_asked_for() {
 inline status check_instructions() {
   if (instructions_asked_for()) return {};
   return invalid_argument("MLA_CPU_INSTRUCTIONS",
-                          "must be portable or avx2, and a set that this processor has");
+                          "must be portable, avx2, avx512 or avx512_bf16, and a set that this processor has");
 }
 
 inline instructions chosen_instructions() {

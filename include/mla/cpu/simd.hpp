@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "mla/cpu/instructions.hpp"
@@ -19,6 +20,9 @@ template <class Word>
 struct alignas(64) lanes_of : std::array<Word, tile_rows> {};
 using lanes = lanes_of<float>;
 
+/// Two bf16 that are neighbours along a product's depth, the first in the low half.
+using bf16_pair = std::uint32_t;
+
 template <class Simd>
 inline constexpr std::size_t simd_width = sizeof(typename Simd::floats) / sizeof(float);
 
@@ -30,7 +34,7 @@ template <class To, class From>
 
 /// c[i] = keep * c[i] + the sum over j < depth of a[i * RowStride + j * DepthStride] * b[j], for i below
 /// `rows`, which is a multiple of 16. The sum is complete before it joins c, which keeps the rounding error
-/// of a long product small.
+/// of a long product small. Words are floats, or for simd512 also bf16 pairs.
 template <std::size_t RowStride, std::size_t DepthStride>
 struct product {
   template <class Simd, class Word>
@@ -61,7 +65,11 @@ struct product {
   [[gnu::always_inline]] static void add(Floats& sum, const Word& factor, const Word& first) {
     Floats values;
     copy_vector(values, first);
-    sum += factor * values;
+    if constexpr (std::is_same_v<Word, bf16_pair>) {
+      add_pair_products(sum, factor, values);
+    } else {
+      sum += factor * values;
+    }
   }
 
   template <class Floats>
