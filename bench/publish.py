@@ -96,6 +96,8 @@ def section(run: Run) -> Iterator[str]:
         title.append(f"{run['queries']} query tokens")
     if all(result["cache"] == "sparse" for result in run["results"]):
         title.append("sparse")
+    elif all(result["cache"] in ("v4", "v41") for result in run["results"]):
+        title.append("two caches")
     peers = dict.fromkeys(f"`{r['library']}`" for r in run["results"] if r["library"] != "mla" and r["microseconds"])
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     yield f"\n## {', '.join(title)}\n"
