@@ -87,6 +87,7 @@ def choose_units(build: Path) -> list[Unit]:
         extra("test/compile/impossible.cpp", HOST),
         extra("test/docs/given.hpp", ["-xc++-header", *simulator]),
         extra("test/surface/gpu.cpp", simulator),
+        extra("test/surface/tiles.cpp", simulator),
     ]
     for unit in built:
         if all(unit.name != other.name for other in units):

@@ -23,3 +23,7 @@ endforeach()
 
 # The caches of DeepSeek V4 and V4.1, and the indexer.
 mla_add_sources(surface cpu models.cpp indexer.cpp)
+
+if("cuda" IN_LIST compilers)
+  add_test(NAME surface.tiles COMMAND ${compiler_cuda} ${CMAKE_CURRENT_SOURCE_DIR}/tiles.cpp)
+endif()

@@ -33,7 +33,7 @@
 namespace mla::detail {
 
 /// What a loop's storage must leave for the scheduler.
-inline constexpr int scheduler_shared_bytes = MLA_CUDA ? 1280 : 512;
+inline constexpr int scheduler_shared_bytes = MLA_CUDA ? 1024 : 512;
 
 template <class Config, target Target, int Rows>
 struct mainloop;

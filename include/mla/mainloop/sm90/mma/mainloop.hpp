@@ -182,8 +182,7 @@ struct roles {
   static constexpr bool folds = split && scorers_weigh<Config>;
   using storage = consumer_storage<Config, Rows, split ? 2 : 1, folds>;
   static constexpr int arrivals = role_threads;
-  /// Split roles also leave the little that a workgroup of the reduce kernel needs.
-  static constexpr int reserved_bytes = split && !block_scales<Config>::value_source::widened ? 2560 : 1280;
+  static constexpr int reserved_bytes = scheduler_shared_bytes + (piece_slots * sizeof(piece_slot));
   /// A launch gives twelve warps 168 registers each, and sixteen 128. Scorers that pass on values need the
   /// most.
   static constexpr int producer_registers = [] {

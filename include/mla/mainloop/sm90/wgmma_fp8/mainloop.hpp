@@ -265,7 +265,7 @@ struct roles {
   static constexpr int rows = Rows;
   static constexpr int waves = consumer_waves + 4;
   using storage = consumer_storage<Config, Rows>;
-  static constexpr int reserved_bytes = 1024 + (piece_slots * sizeof(piece_slot));
+  static constexpr int reserved_bytes = scheduler_shared_bytes + (piece_slots * sizeof(piece_slot));
   static constexpr int arrivals = 2 * arch::warpgroup_size;
   /// A launch gives each of the three warpgroups 168. At 32 rows, only consumers with block scales need more.
   static constexpr int producer_registers = Rows == 64 ? 56 : operands<Config>::scale_count > 0 ? 120 : 0;
