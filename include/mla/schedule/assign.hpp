@@ -53,8 +53,8 @@ MLA_DEVICE void assign(schedule_storage<Config, Threads>& shared, const call_vie
     if (arch::wave_index() != 0) return;
     piece first = result.first;
     if (first.rows > 0) trim(call.args(), first);
-    arch::sync_wave();  // every lane has read it
-    result.first = first;
+    arch::sync_wave();             // every lane has read it
+    result.first.end = first.end;  // copied back whole, it would go through AMD's scratch memory
   }
 }
 

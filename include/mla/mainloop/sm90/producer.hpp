@@ -56,6 +56,8 @@ class producer {
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
     const arch::l2_policy policy(is_read_once(piece));
+    // With block scales the wgmma_fp8 loop has no vector register for this.
+    if constexpr (query_rows == 0 && operands<Config>::scale_count > 0) ring_.lap = arch::uniform(ring_.lap);
     if constexpr (query_rows > 0) {
       fill_query(args, piece);
       queries_ ^= 1;

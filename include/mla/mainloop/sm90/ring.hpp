@@ -163,6 +163,10 @@ struct ring_position {
   int slot = 0;
   int lap = 0;  // its parity
 
+  [[nodiscard]] MLA_DEVICE ring_position previous() const {
+    return slot == 0 ? ring_position{Slots - 1, lap ^ 1} : ring_position{slot - 1, lap};
+  }
+
   MLA_DEVICE void advance() {
     if (++slot == Slots) {
       slot = 0;

@@ -141,15 +141,14 @@ class consumer {
 
   /// The same rounds, with both tiles accumulated at the end, when the scores have left their registers.
   MLA_DEVICE void run_fast_rounds(int begin, int end, const logit_scale<Config>& to_logit) {
-    position own_before;
     MLA_NO_UNROLL
     for (int first = begin + (warpgroup() * tile_tokens); first - tile_tokens < end;
          first += 2 * tile_tokens) {
-      const position before = ring_;
       if (first > begin) {
+        wait_until_full(ring_);
         ring_.advance();
-        wait_until_full(before);
       }
+      const position before = ring_.previous();  // worked out, since a copy would be spilled
       bool moved = false;
       if (first < end) {
         fragment scores;
@@ -158,7 +157,7 @@ class consumer {
         softmax_.to_exponents(to_logit, scores);
         if (masks_some) softmax_.mask(scores, header(ring_), shared_.consumers.visible, first);
         if (first - tile_tokens > begin)
-          wait_until_empty(own_before);  // which frees this warpgroup's weights
+          wait_until_empty(before.previous());  // which frees this warpgroup's weights
         moved = arch::any(weigh(scores, first > begin));
         wait_for_post(ring_);  // now, since the other warpgroup may post again once its tile is accumulated
       } else if (first > begin) {
@@ -174,7 +173,6 @@ class consumer {
         header(at).empty.arrive();
       }
       if (first >= end) break;
-      own_before = ring_;
       ring_.advance();
     }
   }
