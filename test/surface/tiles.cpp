@@ -19,8 +19,9 @@ bool can_plan() {
 
 }  // namespace
 
-bool can_plan_the_deepest_tiles() {
+int main() {
   using fp8 = mla::fp8_e4m3fn;
-  return can_plan<config<fp8, mla::ds_v32, 16, 4>, config<fp8, mla::ds_v32, 32, 4>, config<fp8, fp8, 32, 5>,
-                  config<fp8, fp8, 64, 4>>();
+  const bool planned = can_plan<config<fp8, mla::ds_v32, 16, 4>, config<fp8, mla::ds_v32, 32, 4>,
+                                config<fp8, fp8, 32, 5>, config<fp8, fp8, 64, 4>>();
+  return planned ? 0 : 1;
 }
