@@ -276,3 +276,8 @@ class Tile(NamedTuple):
     stages: int = 0
     non_temporal: int = 0
     """1 has an AMD GPU load the cache with the hint that each row is read once."""
+
+
+def expect_cache(cache: object) -> None:
+    if not isinstance(cache, Cache):
+        raise TypeError(f"cache: expected an mla.Cache, got {type(cache).__name__}")
