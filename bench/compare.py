@@ -23,7 +23,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "bench"), str(ROOT / "test" / "python")]  # the second has the float64 reference
+sys.path += [str(ROOT / folder) for folder in ("bench", "test/python", "test/engines/rig")]
 
 from comparison.cases import SPARSE_CACHES, read_cases  # noqa: E402
 from comparison.results import Result, Setup, command_line, plot, print_table, save, tabulate  # noqa: E402

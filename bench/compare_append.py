@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "bench"), str(ROOT / "test" / "python")]
+sys.path += [str(ROOT / folder) for folder in ("bench", "test/python", "test/engines/rig")]
 
 import torch  # noqa: E402
 from comparison.libraries import import_kernels  # noqa: E402

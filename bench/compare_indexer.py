@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "bench"), str(ROOT / "test" / "python")]
+sys.path += [str(ROOT / folder) for folder in ("bench", "test/python", "test/engines/rig")]
 
 import torch  # noqa: E402
 from comparison.batch import ENGINE_CONTEXT  # noqa: E402

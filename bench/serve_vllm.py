@@ -1,6 +1,6 @@
 """Times the graph of a decode step in vLLM with each attention back end, and checks the replies against transformers.
 
-    python bench/serve_vllm.py                                # the table of docs/serving.md
+    python bench/serve_vllm.py                                # every case
     python bench/serve_vllm.py dense:16:fp8:MLA_KERNELS dense:16:fp8:FLASHMLA --results step.jsonl
 
 A case is MODEL:HEADS:CACHE:BACKEND, and with `:drafts` it verifies n-gram drafts and is not timed. MODEL is dense,

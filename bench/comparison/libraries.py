@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from engine_rig import OFFLINE
 from reference import DEVICE, SM_SCALE
 from torch import Tensor
 
@@ -19,16 +20,6 @@ from comparison.batch import FP8_SCALE, Batch
 from comparison.cases import SPARSE_CACHES
 from comparison.two_caches import TwoCacheBatch
 
-# Without these, vLLM may open a socket to a public address to learn its own, and send usage statistics.
-VLLM_OFFLINE = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 VLLM_GRAPH_SPLITS = 32  # what vLLM gives FlashAttention-3 in a captured graph
 
 
@@ -233,7 +224,7 @@ LIBRARIES: dict[str, tuple[str, Callable[[ModuleType, Batch], Attention | None]]
 def import_kernels(module: str) -> ModuleType:
     """vLLM's kernels need nothing of the engine, so its package is registered without running its __init__."""
     if module.startswith("vllm.") and "vllm" not in sys.modules:
-        os.environ.update(VLLM_OFFLINE)
+        os.environ.update(OFFLINE)
         if (spec := importlib.util.find_spec("vllm")) is not None:
             sys.modules["vllm"] = importlib.util.module_from_spec(spec)
     return importlib.import_module(module)
