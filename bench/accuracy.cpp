@@ -106,6 +106,7 @@ int main() {
     const std::vector<mla::bf16> q = normal(heads, 1);
     const std::vector<mla::bf16> rows = normal(length, 2);
     for (const float sm_scale : {0.0F, 1.0F / 24, 0.1352F}) print_row({"N(0,1)", sm_scale, q, rows});
+    // Dividing q's columns leaves the logits as they were.
     print_row({"with outliers", 0.1352F, with_outliers(q, 1.0F / 16), with_outliers(rows, 16)});
     return 0;
   });

@@ -101,11 +101,12 @@ def decode(
             that no query token sees may be stale. Needs `causal`, and goes with neither TopK nor a shard.
         extra: a second (cache, pages) of the same widths and any format. One softmax spans the tokens of both.
             `window` applies to the first alone. Two lists of slots take no more launches than one, if the caches
-            have the same `scale` tensor or none, and one format or those of one model (docs/python.md).
+            have the same `scale` tensor or none, and one format or those of one model (docs/api.md).
             Anything else takes two decodes and a merge.
         tile: a GPU tile shape other than the library's choice.
         lse_base: "e" or "2".
         out: where to write the output. It may be bf16, fp16 or float32 whatever q is, and must not overlap an input.
+            A new one has q's type; for an fp8 q it is bf16, or fp16 over an fp16 cache.
         lse: where to write the LSE. It must not overlap an input or `out`.
         return_lse: whether to return (out, lse) rather than out.
 

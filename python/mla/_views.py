@@ -258,7 +258,10 @@ class ContextShard(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """RoPE's angles. `positions` is [tokens]; `cos` and `sin` are [positions, rope / 2], best float32."""
+    """RoPE's angles. `positions` is [tokens]; `cos` and `sin` are [positions, rope / 2], best float32.
+
+    From bf16 or fp16 tables, each call gathers and widens its tokens' rows, which takes eight small launches.
+    """
 
     positions: Tensor
     cos: Tensor

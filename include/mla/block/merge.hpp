@@ -55,7 +55,8 @@ MLA_DEVICE unit_range own_units(const cut_piece& piece, int units, merge_team te
 }
 
 /// A wave's reading of one or two slots, which may be from before the decode kernel wrote them. Each lane
-/// holds one word.
+/// holds one word. Such a guess is bounded before use, and read again after the wait, so neither read may
+/// become a non-coherent load through __ldg or __restrict__.
 class slot_guess {
  public:
   MLA_DEVICE explicit slot_guess(const cut_piece& first) : address_(own_word(first)), word_(*address_) {}
@@ -174,6 +175,7 @@ class slice_merge {
 
   /// Keeps L2 from writing the partials that the wave has just merged, from unit `first` on, back to memory.
   /// Eight neighbouring lanes have read eight whole lines, unless a line is shared with another wave.
+  /// Only a vote orders those lanes' loads before the discard, which is less than the PTX manual asks for.
   MLA_DEVICE void discard(int first, int end) const {
     static_assert(merge_loads == 8);
     if ((first | end | wave_units()) % 8 != 0) return;

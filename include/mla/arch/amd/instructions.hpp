@@ -213,6 +213,8 @@ MLA_DEVICE int lds_address(const void* pointer) {
 
 /// global_load_lds: starts to copy 4 bytes, or on gfx950 16, from each lane's `source` + Offset to LDS
 /// address `destination` + Offset + lane * Bytes. `destination` is the same in all lanes.
+/// gfx950's ring needs 18 bits of that address. The text of the CDNA4 guide gives 18, and aiter's kernels use
+/// them, although a figure in that guide gives 16.
 ///
 /// This is asm because the compiler, if it knew of the copy, would wait for it before the next read of LDS.
 template <int Bytes, int Offset, bool NonTemporal = false>
@@ -235,7 +237,8 @@ MLA_DEVICE void copy_to_lds(const void* source, int destination) {
   }
 }
 
-/// Waits until all of this wave's copies to LDS but the last `Pending` have landed.
+/// Waits until all of this wave's copies to LDS but the last `Pending` have landed. It relies on loads
+/// completing in order, as LLVM's memory model has it.
 template <int Pending>
 MLA_DEVICE void wait_for_copies() {
   static_assert(Pending >= 0 && Pending < 64);

@@ -54,7 +54,8 @@ MLA_DEVICE void setmaxnreg_inc() {
 struct l2_policy {
   std::uint64_t bits;
 
-  /// The descriptors that CUTLASS names EVICT_FIRST and EVICT_NORMAL.
+  /// The descriptors that CUTLASS names EVICT_FIRST and EVICT_NORMAL. The PTX manual calls a descriptor
+  /// opaque; the first of these is also what ptxas 13.0 makes of createpolicy.
   MLA_DEVICE explicit l2_policy(bool read_once)
       : bits(uniform(static_cast<int>(read_once)) != 0 ? 0x12F0000000000000 : 0x1000000000000000) {}
 };
