@@ -77,20 +77,15 @@ decode_plan plan_decode(const decode_args<Config>& args, int compute_units, serv
   static_assert(sizeof(decode_storage<loops>) <= shared_memory_of(Target),
                 "A tile must leave room in shared memory for the scheduler.");
   constexpr int row_bytes = row_layout<Config>::bytes;
-  schedule_plan schedule = plan_schedule(
-      args,
-      {.tile_rows = loop::shape.rows,
-       .costs = loop::costs,
-       .small_costs = loops::small::costs,
-       .small_tokens = loops::has_small
-                           ? small_tile_tokens(Target, row_bytes,
-                                               min(loop::shape.rows, tile_rows_of<Config, Target, Rows>()),
-                                               value_row_of<typename Config::cache>.rotated != 0)
-                           : 0,
-       .memory_ratio = memory_over_products(row_bytes, loop::shape.rows),
-       .workgroups = compute_units * loop::workgroups_per_cu,
-       .most_parts = most_merged_parts},
-      served);
+  schedule_plan schedule = plan_schedule(args,
+                                         {.tile_rows = loop::shape.rows,
+                                          .costs = loop::costs,
+                                          .small_costs = loops::small::costs,
+                                          .small_tokens = loops::has_small ? loop::costs.small_tokens : 0,
+                                          .memory_ratio = memory_over_products(row_bytes, loop::shape.rows),
+                                          .workgroups = compute_units * loop::workgroups_per_cu,
+                                          .most_parts = most_merged_parts},
+                                         served);
   const std::size_t workspace_bytes = workspace<Config>::lay_out(schedule);
   return {.workgroups = schedule.workgroups,
           .threads = loop::threads,

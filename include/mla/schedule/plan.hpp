@@ -82,7 +82,7 @@ struct kernel_traits {
   int tile_rows;
   loop_costs costs;
   loop_costs small_costs;
-  int small_tokens;    // see small_tile_tokens(); 0 if it has no small tile
+  int small_tokens;    // as in `costs`, but 0 if it has no small tile
   float memory_ratio;  // see memory_over_products()
   int workgroups;      // that are resident at once
   int most_parts;      // that the merge can join

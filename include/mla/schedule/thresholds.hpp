@@ -33,6 +33,10 @@ struct loop_costs {
   int cut;             // writing a partial and merging it
   int least_share;     // fewer tokens than this are not worth another workgroup
   bool folds = false;  // whether it can join batch-invariant parts itself; see schedule/parts.hpp
+  /// The small tile is quicker while it leaves a CU no more than so many tokens, a piece's fixed cost
+  /// included. Hopper's loops have measured limits. This one is the low end of an estimate for AMD
+  /// (docs/amd.md).
+  int small_tokens = 192;
 };
 
 /// How long memory takes to deliver a row, over the time that a tile's products spend on it. From an H100,
@@ -48,16 +52,8 @@ inline constexpr int largest_team = 8;
 /// Where requests differ in their rows, the kernel weighs teams of 1 to this many against the expected size.
 inline constexpr int weighed_teams = 4;
 
-/// A kernel for more rows falls back on a tile of this many while the batch is small: while that leaves a CU
-/// no more than so many tokens, a piece's fixed cost included. Hopper's limits are measured, and AMD's is the
-/// low end of an estimate (docs/amd.md).
+/// A kernel for more rows falls back on a tile of this many while the batch is small; see loop_costs.
 inline constexpr int small_tile_rows = 16;
-constexpr int small_tile_tokens(target chip, int row_bytes, int tile_rows, bool scaled_values) {
-  if (chip != target::sm_90a) return 192;
-  if (scaled_values) return 6 * tile_rows;  // those of V4 and V4.1, which the small tile is slow to widen
-  if (tile_rows < 64) return 384;
-  return row_bytes < 1024 ? 640 : 448;
-}
 
 /// What a Hopper CU keeps in flight. Less leaves memory idle, and more holds up the consumers.
 inline constexpr int bytes_in_flight = 27 * 1024;

@@ -98,6 +98,7 @@ MLA_DEVICE void cp_async_wait() {
 struct mbarrier {
   std::uint64_t state;
 
+  /// Let one lane do them all: lanes with different barriers take turns, in a slow loop.
   MLA_DEVICE void init(int count) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(count) : "memory");
   }

@@ -49,6 +49,14 @@ MLA_DEVICE int swizzled(int row, int chunk) {
   return (row * block_row_bytes) + ((chunk ^ (row & 7)) * chunk_bytes);
 }
 
+/// The same where a row has only `Pitch` bytes, 32 or 64: the eight rows that the hardware reads together are
+/// permuted as one.
+template <int Pitch>
+MLA_DEVICE shared_address narrowly_swizzled(shared_address block, int row, int chunk) {
+  const int line = row * Pitch / block_row_bytes;
+  return (block + (row * Pitch) + (chunk * chunk_bytes)) ^ (line % (Pitch / chunk_bytes) * chunk_bytes);
+}
+
 /// block + swizzled(row, chunk), as the target of a copy. From a sum whose last term is uniform, ptxas 13.0
 /// can make a copy that reads uniform registers which nothing wrote.
 MLA_DEVICE shared_address swizzled_address(shared_address block, int row, int chunk) {
@@ -57,7 +65,7 @@ MLA_DEVICE shared_address swizzled_address(shared_address block, int row, int ch
 
 /// An operand in shared memory. Plain, its rows are A's rows or B's columns, and it starts at a multiple of
 /// 32 bytes into a block's first row. Transposed, its rows are the 16 steps of the sum.
-template <bool Transposed = false>
+template <bool Transposed = false, int Pitch = block_row_bytes>
 struct shared_operand {
   std::uint32_t low;  // of the descriptor
 
@@ -72,8 +80,11 @@ struct shared_operand {
     return {low + static_cast<std::uint32_t>(bytes >> 4)};
   }
 
-  /// The high word says: 128-byte swizzle, 1024 bytes from one group of eight rows to the next.
-  [[nodiscard]] MLA_DEVICE std::uint64_t descriptor() const { return std::uint64_t{0x40000040} << 32 | low; }
+  /// The high word has the kind of swizzle, and the distance from one group of eight rows to the next.
+  [[nodiscard]] MLA_DEVICE std::uint64_t descriptor() const {
+    constexpr std::uint64_t swizzle = Pitch == 128 ? 1 : Pitch == 64 ? 2 : 3;
+    return swizzle << 62 | std::uint64_t{8 * Pitch >> 4} << 32 | low;
+  }
 };
 
 using register_operand = vec<std::uint32_t, 4>;
@@ -143,8 +154,8 @@ MLA_DEVICE void pin(register_operand& operand) {
   }
 
 /// Starts d = a b, or d += a b if `accumulate`. N is twice the number of sums per thread.
-template <class T, int Sums, class A, bool TransposedB>
-MLA_DEVICE void wgmma(float (&d)[Sums], const A& a, shared_operand<TransposedB> b, bool accumulate = true) {
+template <class T, int Sums, class A, bool TransposedB, int Pitch>
+MLA_DEVICE void wgmma(float (&d)[Sums], const A& a, shared_operand<TransposedB, Pitch> b, bool accumulate = true) {
   const int keep = accumulate ? 1 : 0;
   if constexpr (Sums == 8) {
     MLA_PRODUCT(16, "%0,%1,%2,%3,%4,%5,%6,%7", "%8", "%9", "%10", "%11", "%12", "%13", "%14", MLA_SUMS_8(0))

@@ -157,9 +157,8 @@ class row_gather {
   }
   [[nodiscard]] MLA_DEVICE arch::shared_address in_rope(int i) const {
     if constexpr (tile::rope_pitch == arch::block_row_bytes) return in_first_block(i) + tile::rope_start;
-    const int index = ((first_token_ + row(i)) * (tile::rope_pitch / arch::chunk_bytes)) + chunk();
-    return arch::swizzled_address(arch::address_of(&tile_) + tile::rope_start, index / arch::block_chunks,
-                                  index % arch::block_chunks);
+    return arch::narrowly_swizzled<tile::rope_pitch>(arch::address_of(&tile_) + tile::rope_start,
+                                                     first_token_ + row(i), chunk());
   }
 
   tile& tile_;

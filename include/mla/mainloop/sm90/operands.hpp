@@ -32,6 +32,13 @@ MLA_DEVICE vec<float, 4> swap_to_quad(vec<float, 2> left, vec<float, 2> right, b
 
 MLA_DEVICE int quad_in_sixteen(int lane) { return (lane % 2 * 8) + (lane % 4 / 2 * 4); }
 
+/// Joins the values of the four lanes that share a row of a product.
+template <class Join>
+MLA_DEVICE float across_row(float x, Join join) {
+  x = join(x, arch::shuffle_xor(x, 1));
+  return join(x, arch::shuffle_xor(x, 2));
+}
+
 /// The rows of V4 and V4.1: fp8 with an E8M0 for each 32 values, or for each 64 before a bf16 tail, or E2M1
 /// with an e4m3 for each 16.
 template <class Row>

@@ -80,12 +80,14 @@ struct pipeline : by_role<Config> {
                          producer<Config, storage, Roles::start>>;
 
   MLA_DEVICE static void prepare(storage& shared, int lane) {
-    if (lane < stages) {
-      shared.headers[lane].full.init(loader::arrivals);
-      shared.headers[lane].empty.init(Roles::arrivals);
+    if (lane != 0) return;
+    MLA_UNROLL
+    for (auto& header : shared.headers) {
+      header.full.init(loader::arrivals);
+      header.empty.init(Roles::arrivals);
     }
-    prepare_pieces(shared.pieces, threads, lane);
-    if (lane == 0) shared.consumers.prepare();
+    prepare_pieces(shared.pieces, threads);
+    shared.consumers.prepare();
   }
 
   template <class Pieces, class Body>

@@ -33,16 +33,17 @@ class producer {
 
   MLA_DEVICE explicit producer(Storage& shared) : shared_(shared) {}
 
-  /// Calls body(*this, piece) for each piece. The next is posted while this one's first entries are on their
-  /// way, but for the second if a consumer posts that.
+  /// Calls body(*this, piece) for each piece. If a consumer posts the second, each later one is posted while
+  /// the first entries of the one before are on their way. Otherwise it is posted once that one's rows are:
+  /// the search is cold code, which would hold up the first of them.
   template <bool PostsSecond, class Pieces, class Body>
   MLA_DEVICE void run(const Pieces& pieces, Body& body) {
     piece_reader reader(shared_.pieces, pieces.assigned.first);
     look_ahead(pieces.call.args(), reader.current());
     MLA_NO_UNROLL
     for (unsigned posts = 0;; ++posts) {
-      if (PostsSecond && wave_ == 0) post_piece(shared_.pieces, posts, pieces);
       body(*this, reader.current());
+      if (PostsSecond && wave_ == 0) post_piece(shared_.pieces, posts, pieces);
       if (!reader.advance()) break;
       look_ahead(pieces.call.args(), reader.current());
       if (!PostsSecond && wave_ == 0) post_piece_apart(shared_.pieces, posts + 1, pieces);

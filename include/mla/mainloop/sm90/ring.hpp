@@ -44,8 +44,7 @@ struct alignas(1024) cache_tile {
   }
 
   MLA_DEVICE static int rope_offset(int token, int chunk) {
-    const int index = (token * (rope_pitch / arch::chunk_bytes)) + chunk;
-    return rope_start + arch::swizzled(index / arch::block_chunks, index % arch::block_chunks);
+    return static_cast<int>(arch::narrowly_swizzled<rope_pitch>(rope_start, token, chunk));
   }
 };
 
@@ -75,7 +74,7 @@ struct alignas(16) stage_header {
 
   union {
     float mask[tile_tokens];  // see token_mask()
-    row_peaks peaks;          // once the masks are read: see wgmma_fp8::softmax::move()
+    row_peaks peaks;          // once the masks are read: how the wgmma_fp8 loop must rescale each row
   };
   only_if<(ops::scale_count > 0), std::uint32_t[tile_tokens][max(scale_words, 1)]> scale_bytes;
   only_if<unaligned_scales, std::uint8_t[tile_tokens]> scale_offset;  // of the first, in its word
@@ -99,10 +98,11 @@ struct piece_slot {
 inline constexpr int piece_slots = 4;
 
 /// One warp posts the pieces, and all the workgroup's threads read them.
-MLA_DEVICE void prepare_pieces(piece_slot* slots, int threads, int lane) {
-  if (lane < piece_slots) {
-    slots[lane].full.init(arch::wave_size);
-    slots[lane].empty.init(threads);
+MLA_DEVICE void prepare_pieces(piece_slot (&slots)[piece_slots], int threads) {
+  MLA_UNROLL
+  for (piece_slot& slot : slots) {
+    slot.full.init(arch::wave_size);
+    slot.empty.init(threads);
   }
 }
 

@@ -193,8 +193,12 @@ struct roles {
   static constexpr int consumer_registers =
       waves == 16 ? 256 - producer_registers : (504 - producer_registers) / 2;
   /// A piece and a cut each cost about a microsecond, more with more rows, whatever a token's size.
-  static constexpr loop_costs costs{
-      .granule_log2 = 4, .piece = 128, .cut = 4 * rows, .least_share = 64, .folds = folds};
+  static constexpr loop_costs costs{.granule_log2 = 4,
+                                    .piece = 128,
+                                    .cut = 4 * rows,
+                                    .least_share = 64,
+                                    .folds = folds,
+                                    .small_tokens = 384};
   static constexpr slow_start start{};
 
   template <class Storage, class Pieces, class Body>

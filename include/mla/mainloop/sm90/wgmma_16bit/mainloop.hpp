@@ -195,13 +195,19 @@ struct loop : by_role<Config> {
   static constexpr tile shape{.tokens = tile_tokens, .rows = query_rows, .waves = 12, .stages = stages};
   static constexpr int threads = shape.waves * arch::wave_size;
   static constexpr int workgroups_per_cu = 1;
-  static constexpr loop_costs costs{.granule_log2 = 4, .piece = 416, .cut = 256, .least_share = 128};
+  /// Widened rows are slow to start, and the small tile is slow to widen them.
+  static constexpr loop_costs costs{.granule_log2 = 4,
+                                    .piece = 416,
+                                    .cut = 256,
+                                    .least_share = widened ? 192 : 128,
+                                    .small_tokens = widened ? 224 : 448};
 
   using storage = loop_storage<Config, clamp(stages, 2, most_stages)>;
 
   MLA_DEVICE static void prepare(storage& shared, int lane) {
-    prepare_pieces(shared.pieces, threads, lane);
-    shared.prepare(lane);
+    if (lane != 0) return;
+    prepare_pieces(shared.pieces, threads);
+    shared.prepare();
   }
 
   template <class Pieces, class Body>

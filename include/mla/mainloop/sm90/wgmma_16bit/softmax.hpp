@@ -95,13 +95,6 @@ class softmax {
     return {rows_[0].raise(largest[0]), rows_[1].raise(largest[1])};
   }
 
-  /// Joins the values of the four lanes that share a row.
-  template <class Join>
-  MLA_DEVICE static float across_row(float x, Join join) {
-    x = join(x, arch::shuffle_xor(x, 1));
-    return join(x, arch::shuffle_xor(x, 2));
-  }
-
   softmax_row rows_[2];
   float threshold_ = 0.0F;
 };

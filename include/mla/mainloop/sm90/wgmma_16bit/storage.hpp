@@ -68,14 +68,14 @@ struct loop_storage {
   stage_header headers[header_slots];
   piece_slot pieces[piece_slots];
 
-  MLA_DEVICE void prepare(int lane) {
-    if (lane < 3 * header_slots) {
+  MLA_DEVICE void prepare() {
+    MLA_UNROLL
+    for (int i = 0; i < 3 * header_slots; ++i) {
       // At the first section of copied rows, the producer's threads that write the states arrive twice.
-      headers[lane / 3].full[lane % 3].init(arch::warpgroup_size +
-                                            (lane % 3 == 0 && !widened ? tile_tokens : 0));
-      headers[lane / 3].empty[lane % 3].init(2 * arch::warpgroup_size);
+      headers[i / 3].full[i % 3].init(arch::warpgroup_size + (i % 3 == 0 && !widened ? tile_tokens : 0));
+      headers[i / 3].empty[i % 3].init(2 * arch::warpgroup_size);
     }
-    if (lane < 4) posted[lane].init(arch::wave_size);
+    for (arch::mbarrier& barrier : posted) barrier.init(arch::wave_size);
   }
 
   [[nodiscard]] MLA_DEVICE value_block* blocks_of(unsigned tile, tile_section section) {

@@ -19,7 +19,6 @@ class widening_producer {
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     row_widener<Config, 4> rows(shared_.side);
     rows.start(args, piece);
-    load_query(args, piece);
     const arch::l2_policy policy(is_read_once(piece));
 
     const int end = arch::uniform(piece.end);
@@ -41,6 +40,8 @@ class widening_producer {
         }
         rows.fetch(turn, turn ^ leader, policy);
       }
+      // Nothing is due in the first step, so q is still ahead of the tokens in the ring.
+      if (first == arch::uniform(piece.begin)) load_query(args, piece);
     }
   }
 

@@ -45,9 +45,9 @@ struct number_types : operands<Config> {
   static constexpr bool bf16_rope = ops::rope_width > 0 && !fp8_float<typename ops::rope_type>;
   static constexpr int fp8_width = ops::latent_width + (bf16_rope ? 0 : ops::rope_width);
 
-  /// The products see keys and values times 2 to these powers.
+  /// The accurate products see keys and values times 2 to these powers.
   static constexpr int key_exponent = native ? 0 : fp8_magnitude<code>::bias - fp16_magnitude::bias;
-  static constexpr int value_exponent = fast ? 0 : element<code>::widened_exponent;
+  static constexpr int value_exponent = element<code>::widened_exponent;
 
   /// The codes in one half of a word, as fp16.
   MLA_DEVICE static std::uint32_t keys(std::uint32_t word, int half) {

@@ -5,15 +5,18 @@
 //   first    score 0   weigh 0   accumulate 0   score 2   accumulate 1   weigh 2   accumulate 2
 //   second   score 1             accumulate 0   weigh 1   accumulate 1   score 3   accumulate 2
 //
-// So one's products fill the other's softmax, and one buffer of weights is enough. Under precision::fast each
-// has a buffer, and weighs its own tile before it accumulates both.
+// So one's products fill the other's softmax, and one buffer of weights is enough. fast/ has the consumers
+// for precision::fast.
 //
 // Every branch in attend() is taken by whole warps, and the compiler can tell. One that splits a warp can
 // make it give up the uniform registers for the whole loop, which then spills.
 #pragma once
 
+#include <type_traits>
+
 #include "mla/mainloop/sm90/pipeline.hpp"
-#include "mla/mainloop/sm90/wgmma_fp8/output.hpp"
+#include "mla/mainloop/sm90/wgmma_fp8/consumer.hpp"
+#include "mla/mainloop/sm90/wgmma_fp8/fast/mainloop.hpp"
 #include "mla/mainloop/sm90/wgmma_fp8/scores.hpp"
 #include "mla/mainloop/sm90/wgmma_fp8/softmax.hpp"
 #include "mla/mainloop/sm90/wgmma_fp8/values.hpp"
@@ -21,99 +24,38 @@
 namespace mla::detail::sm90::wgmma_fp8 {
 
 template <class Config, class Storage, int Rows>
-class consumer {
+class consumer : consumer_base<Config, Storage, Rows> {
+  using base = consumer_base<Config, Storage, Rows>;
+  using base::has_row, base::header, base::ring_, base::scratch, base::shared_, base::sync_consumers,
+      base::wait_until_empty, base::wait_until_full, base::warpgroup, base::wave_;
+  using position = typename base::position;
   using fragment = accumulator<Rows>;
-  using position = ring_position<Storage::stages>;
-  static constexpr bool fast = number_types<Config>::fast;
 
  public:
-  MLA_DEVICE explicit consumer(Storage& shared)
-      : shared_(shared), softmax_(shared.consumers.softmax, wave_) {}
+  MLA_DEVICE explicit consumer(Storage& shared) : base(shared), softmax_(shared.consumers.softmax, wave_) {}
 
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
-    const float output_scale = reader_of(args).scale();
-    const logit_scale<Config> unscaled(args, 1.0F);
-    const logit_scale<Config> to_logit = unscaled.times(stage_query(args, piece));
-    const int begin = arch::uniform(piece.begin);
-    const int end = arch::uniform(piece.end);
-    reset(args, piece, output_scale);
-
-    if constexpr (fast) {
-      run_fast_rounds(begin, end, to_logit);
-    } else {
-      run_rounds(begin, end, to_logit);
-    }
-    share_totals();
-  }
-
-  template <class Visit>
-  MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
-    const staged_output<Config, Rows> staging(shared_.consumers.rows, warpgroup());
-    const int rows = arch::uniform(piece.rows);
-    MLA_NO_UNROLL
-    for (int first = 0; first < rows; first += Rows / 2) {
-      if (first == 0) {
-        staging.template store<0>(output_);
-      } else {
-        staging.template store<1>(output_);
-      }
-      sync_consumers(0);
-      staging.hand_out(first, rows, scratch().normaliser, scratch().lse, visit);
-      sync_consumers(1);
-    }
-  }
-
- private:
-  [[nodiscard]] MLA_DEVICE int warpgroup() const { return wave_ / 4; }
-  /// Whether this thread stands for the row with its number.
-  [[nodiscard]] MLA_DEVICE bool has_row() const { return wave_ < Rows / arch::wave_size; }
-  [[nodiscard]] MLA_DEVICE stage_header<Config>& header(position at) const {
-    return shared_.headers[at.slot];
-  }
-  [[nodiscard]] MLA_DEVICE weight_buffer<Config, Rows>& buffer_of(int writer) const {
-    return shared_.consumers.buffers[fast ? writer : 0];
-  }
-  [[nodiscard]] MLA_DEVICE scratch_values<Rows>& scratch() const { return buffer_of(0).scratch; }
-  [[nodiscard]] MLA_DEVICE row_peaks& peaks(position at) const { return header(at).peaks; }
-  [[nodiscard]] MLA_DEVICE accurate_values<Config, Rows> values(position at) const {
-    return {buffer_of(0).weights, shared_.tiles[at.slot], header(at)};
-  }
-
-  /// On an mbarrier, because compute-sanitizer's racecheck loses track of a named barrier here. The calls
-  /// come in pairs, with the parities 0 and 1.
-  MLA_DEVICE void sync_consumers(int parity) const {
-    shared_.consumers.both.arrive();
-    shared_.consumers.both.wait(parity);
-  }
-
-  /// Returns what the scores must be multiplied by.
-  MLA_DEVICE float stage_query(const decode_args<Config>& args, const piece& piece) {
-    query_part<Config, Rows> query(args, piece);
-    scratch().query_exponents[wave_] = query.largest_exponent();
-    sync_consumers(0);
-    return query.store(shared_.consumers.rows.query,
-                       arch::wave_max(scratch().query_exponents[arch::fresh_lane() % consumer_waves]));
-  }
-
-  MLA_DEVICE void reset(const decode_args<Config>& args, const piece& piece, float output_scale) {
-    if (const int row = arch::fresh_thread(); has_row()) {
-      const visible_tokens first_row = visible_to_row(args, piece, 0);
-      if (wave_ == 0) {
-        shared_.consumers.visible.first_row = first_row;
-        shared_.consumers.output_scale = output_scale;
-      }
-      softmax_.reset_row(piece, row);
-      shared_.consumers.visible.more[row] =
-          static_cast<std::uint8_t>(visible_to_row(args, piece, row).from(first_row.end).end);
-    }
+    const logit_scale<Config> to_logit =
+        base::start(args, piece, [&] { softmax_.reset_row(piece, arch::fresh_thread()); });
     softmax_.reset();
     MLA_UNROLL
     for (fragment& sums : output_) {
       MLA_UNROLL
       for (float& sum : sums) sum = 0.0F;
     }
-    arch::fence_proxy_async();
-    sync_consumers(1);
+    run_rounds(arch::uniform(piece.begin), arch::uniform(piece.end), to_logit);
+    share_totals();
+  }
+
+  template <class Visit>
+  MLA_DEVICE void for_each_output(const piece& piece, Visit visit) {
+    base::hand_out(piece, output_, visit);
+  }
+
+ private:
+  [[nodiscard]] MLA_DEVICE row_peaks& peaks(position at) const { return header(at).peaks; }
+  [[nodiscard]] MLA_DEVICE value_product<Config, Rows> values(position at) const {
+    return {shared_.consumers.weights, shared_.tiles[at.slot], header(at)};
   }
 
   /// A round takes this warpgroup's tile at `first`, and the other warpgroup's before it.
@@ -139,83 +81,32 @@ class consumer {
     }
   }
 
-  /// The same rounds, with both tiles accumulated at the end, when the scores have left their registers.
-  MLA_DEVICE void run_fast_rounds(int begin, int end, const logit_scale<Config>& to_logit) {
-    MLA_NO_UNROLL
-    for (int first = begin + (warpgroup() * tile_tokens); first - tile_tokens < end;
-         first += 2 * tile_tokens) {
-      if (first > begin) {
-        wait_until_full(ring_);
-        ring_.advance();
-      }
-      const position before = ring_.previous();  // worked out, since a copy would be spilled
-      bool moved = false;
-      if (first < end) {
-        fragment scores;
-        const bool masks_some = score(scores, first);
-        if (first > begin) follow_post(before, first - tile_tokens > begin);
-        softmax_.to_exponents(to_logit, scores);
-        if (masks_some) softmax_.mask(scores, header(ring_), shared_.consumers.visible, first);
-        if (first - tile_tokens > begin)
-          wait_until_empty(before.previous());  // which frees this warpgroup's weights
-        moved = arch::any(weigh(scores, first > begin));
-        wait_for_post(ring_);  // now, since the other warpgroup may post again once its tile is accumulated
-      } else if (first > begin) {
-        follow_post(before, first - tile_tokens > begin);
-      }
-
-      MLA_NO_UNROLL
-      for (int own = first > begin ? 0 : 1; own < (first < end ? 2 : 1); ++own) {
-        const position at = own != 0 ? ring_ : before;
-        if (own != 0 && moved && first > begin) softmax_.rescale(peaks(at), output_);
-        fast_values<Config, Rows>(buffer_of(own != 0 ? warpgroup() : 1 - warpgroup()).weights)
-            .accumulate(output_, shared_.tiles[at.slot], warpgroup());
-        header(at).empty.arrive();
-      }
-      if (first >= end) break;
-      ring_.advance();
-    }
-  }
-
   /// Returns whether any of the warp's scores needs a mask.
   MLA_DEVICE bool score(fragment& scores, int first) const {
     wait_until_full(ring_);
     const bool masks_some = softmax_.needs_mask(header(ring_), shared_.consumers.visible, first);
-    if constexpr (fast) {
-      fast_scores<Config, Rows>(scores, shared_.tiles[ring_.slot], shared_.consumers.rows.query);
-    } else {
-      accurate_scores<Config, Rows>(shared_.tiles[ring_.slot], header(ring_))
-          .score(scores, shared_.consumers.rows.query);
-    }
+    score_product<Config, Rows>(shared_.tiles[ring_.slot], header(ring_))
+        .score(scores, shared_.consumers.rows.query);
     return masks_some;
   }
 
-  /// Turns exponents into weights and posts them. Returns whether the offsets moved. Under precision::fast
-  /// the output is not yet rescaled for that, as the foreign tile is still to be added.
+  /// Turns exponents into weights and posts them.
   ///
   /// A piece's first tile always moves them, but has no sums yet. Skipping their rescaling keeps that code
   /// out of the start, where fetching it takes microseconds.
-  MLA_DEVICE bool weigh(fragment& exponents, bool has_sums) {
+  MLA_DEVICE void weigh(fragment& exponents, bool has_sums) {
     const bool moves = softmax_.must_move(exponents);
-    if (moves) softmax_.move(exponents, buffer_of(warpgroup()).scratch.by_wave, peaks(ring_));
+    if (moves) softmax_.move(exponents, scratch().by_wave, peaks(ring_));
     if (moves && has_sums) {
       softmax_.rescale_sums(peaks(ring_));
-      if constexpr (!fast) softmax_.rescale(peaks(ring_), output_);
+      softmax_.rescale(peaks(ring_), output_);
     }
     softmax_.add(exponents);
-    if constexpr (fast) {
-      fast_values<Config, Rows>(buffer_of(warpgroup()).weights).store_weights(exponents);
-    } else {
-      values(ring_).store_weights(exponents);
-    }
+    values(ring_).store_weights(exponents);
     if (wave_ % 4 == 0) shared_.consumers.news = moves ? softmax_.state() : offset_state::unchanged;
     arch::fence_proxy_async();
     shared_.consumers.posted.arrive();
-    return moves;
   }
-
-  MLA_DEVICE void wait_until_full(position at) const { header(at).full.wait(at.lap); }
-  MLA_DEVICE void wait_until_empty(position at) const { header(at).empty.wait(at.lap); }
 
   MLA_DEVICE void wait_for_post(position at) const {
     shared_.consumers.posted.wait((at.slot + (at.lap * Storage::stages)) & 1);  // the parity of its number
@@ -242,17 +133,10 @@ class consumer {
     sync_consumers(0);
     softmax_.share_sums(scratch().by_wave);
     sync_consumers(1);
-    if (const int row = arch::fresh_thread(); has_row()) {
-      const softmax_row total = softmax_.total(scratch().by_wave, row);
-      scratch().normaliser[row] = total.normaliser() * power_of_two(-softmax<Config, Rows>::output_exponent) *
-                                  shared_.consumers.output_scale;
-      scratch().lse[row] = total.lse();
-    }
+    if (const int row = arch::fresh_thread(); has_row())
+      base::set_total(row, softmax_.total(scratch().by_wave, row), softmax<Config, Rows>::output_exponent);
   }
 
-  Storage& shared_;
-  int wave_ = arch::wave_index();
-  position ring_;  // of the next tile to be accumulated
   softmax<Config, Rows> softmax_;
   fragment output_[output_tiles_of<Config>];
 };
@@ -262,20 +146,28 @@ template <class Config, int Rows>
 struct roles {
   static constexpr int rows = Rows;
   static constexpr int waves = consumer_waves + 4;
-  using storage = consumer_storage<Config, Rows>;
+  static constexpr bool is_fast = number_types<Config>::fast;
+  using storage =
+      std::conditional_t<is_fast, fast::consumer_storage<Config, Rows>, consumer_storage<Config, Rows>>;
   static constexpr int reserved_bytes = scheduler_shared_bytes + (piece_slots * sizeof(piece_slot));
   static constexpr int arrivals = 2 * arch::warpgroup_size;
   /// A launch gives each of the three warpgroups 168. At 32 rows, only consumers with block scales need more.
   static constexpr int producer_registers = Rows == 64 ? 56 : operands<Config>::scale_count > 0 ? 120 : 0;
+  static constexpr int small_tokens = Rows == 64 ? (is_fast ? 256 : 448) : (is_fast ? 64 : 384);
   /// q, the output and filling the loop make a piece cost as much as several tiles.
-  static constexpr loop_costs costs{
-      .granule_log2 = 4, .piece = 192 + (4 * rows), .cut = 6 * rows, .least_share = 2 * rows};
-  static constexpr slow_start start = Rows == 64 ? slow_start{4, 1} : slow_start{2, 2};
+  static constexpr loop_costs costs{.granule_log2 = 4,
+                                    .piece = 192 + (4 * rows),
+                                    .cut = 6 * rows,
+                                    .least_share = 2 * rows,
+                                    .small_tokens = small_tokens};
+  static constexpr slow_start start = is_fast ? slow_start{} : slow_start{2, 2};
 
   template <class Storage, class Pieces, class Body>
   MLA_DEVICE static void run(Storage& shared, int /*wave*/, const Pieces& pieces, Body& body) {
     if constexpr (producer_registers != 0) arch::setmaxnreg_inc<((3 * 168) - producer_registers) / 2>();
-    follow<consumer<Config, Storage, Rows>>(shared, pieces, body);
+    follow<
+        std::conditional_t<is_fast, fast::consumer<Config, Storage, Rows>, consumer<Config, Storage, Rows>>>(
+        shared, pieces, body);
   }
 };
 

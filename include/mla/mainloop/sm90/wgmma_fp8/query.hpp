@@ -155,7 +155,7 @@ class query_part {
         MLA_UNROLL
         for (int j = 0; j < 4; ++j) values[i + j] -= fp16_of(arch::fp8_to_fp16(words[w], j / 2), j % 2);
       }
-      at(operand, (index / 2 * 2) + term, index % 2) = words;
+      at(operand, (index / 2 * fp8_terms) + term, index % 2) = words;
     }
   }
 
@@ -165,5 +165,41 @@ class query_part {
   int lane_ = thread_ % lanes;
   run values_[own_runs];
 };
+
+/// Whether q is an operand as it is stored.
+template <class Config>
+inline constexpr bool copies_query =
+    number_types<Config>::fast && std::is_same_v<typename Config::query, fp8_e4m3fn>;
+
+/// Starts a consumer thread's copies of such a q, eight lanes to a row. Rows that the piece lacks repeat its
+/// last.
+template <class Config, int Rows>
+MLA_DEVICE void copy_query(const decode_args<Config>& args, const piece& piece, unsigned char* operand) {
+  using types = number_types<Config>;
+  constexpr int block_bytes = query_part<Config, Rows>::block_bytes;
+  constexpr int rows_at_once = consumer_waves * arch::wave_size / arch::block_chunks;
+  const int thread = arch::fresh_thread();
+  const int chunk = thread % arch::block_chunks;
+  const int byte = chunk * arch::chunk_bytes;
+  MLA_NO_UNROLL
+  for (int first = 0; first < Rows; first += rows_at_once) {
+    const int row = first + (thread / arch::block_chunks);
+    const query_row place = query_row_of(args, piece, min(row, piece.rows - 1));
+    const arch::shared_address to = arch::swizzled_address(arch::address_of(operand), row, chunk);
+    constexpr int blocks = types::latent_width / arch::block_row_bytes;
+    MLA_UNROLL
+    for (int block = 0; block < blocks; ++block) {
+      arch::cp_async_16(to + (block * block_bytes),
+                        args.q.latent.row(place.token, place.head) + (block * arch::block_row_bytes) + byte,
+                        true);
+    }
+    if (types::rope_width > 0) {
+      const bool in_row = byte < types::rope_width;
+      arch::cp_async_16(to + (blocks * block_bytes),
+                        args.q.rope.row(place.token, place.head) + (in_row ? byte : 0), in_row);
+    }
+  }
+  arch::cp_async_commit();
+}
 
 }  // namespace mla::detail::sm90::wgmma_fp8

@@ -11,14 +11,14 @@ namespace mla::detail::sm90::wgmma_fp8 {
 
 /// With the keys widened to fp16.
 template <class Config, int Rows>
-class accurate_scores {
+class score_product {
   using types = number_types<Config>;
   using query = query_part<Config, Rows>;
   using scales = block_scales<Config>;
   using words = arch::register_operand;
 
  public:
-  MLA_DEVICE accurate_scores(const cache_tile<Config>& stage, const stage_header<Config>& header)
+  MLA_DEVICE score_product(const cache_tile<Config>& stage, const stage_header<Config>& header)
       : scales_(header), tile_(arch::address_of(&stage)) {}
 
   MLA_DEVICE void score(accumulator<Rows>& scores, const unsigned char* stored_query) const {
@@ -66,58 +66,5 @@ class accurate_scores {
   arch::shared_address tile_;
   lane_place place_;
 };
-
-/// Under precision::fast, with the keys as they are. Each span is multiplied by each term of q. Only the rope
-/// part, which is not laid out as a block, passes through registers.
-///
-/// An fp8 product cuts its sums, and the terms that it adds to them, to 14 bits of the sum, which makes a
-/// large logit too small. So a score is summed in two halves, and those are added in fp32.
-template <class Config, int Rows>
-MLA_DEVICE void fast_scores(accumulator<Rows>& scores, const cache_tile<Config>& tile,
-                            const unsigned char* stored_query) {
-  using types = number_types<Config>;
-  using cache = cache_tile<Config>;
-  using query = query_part<Config, Rows>;
-  using fragment = accumulator<Rows>;
-  constexpr int latent_spans = types::latent_width / span_bytes;
-  constexpr int rope_spans = types::rope_width / span_bytes;
-  constexpr int half = (latent_spans - rope_spans) / 2;  // the latent spans that go with the rope part
-  arch::fence_proxy_async();
-  const auto queries = arch::shared_operand<>::at(arch::address_of(stored_query));
-  const auto latent = arch::shared_operand<>::at(arch::address_of(&tile));
-  const auto multiply = [&](fragment& sums, const auto& keys, int span, bool is_first) {
-    MLA_UNROLL
-    for (int term = 0; term < query::fp8_terms; ++term)
-      arch::wgmma<fp8_e4m3fn>(sums, keys, queries + query::offset_of((2 * span) + term),
-                              !is_first || term > 0);
-  };
-  arch::register_operand rope[max(rope_spans, 1)];
-  MLA_UNROLL
-  for (int span = 0; span < rope_spans; ++span)
-    rope[span] =
-        arch::ldmatrix(arch::address_of(&tile) + lane_place().template rope_span_offset<Config>(span));
-
-  arch::wgmma_fence();
-  MLA_UNROLL
-  for (int span = 0; span < rope_spans; ++span) multiply(scores, rope[span], latent_spans + span, span == 0);
-  arch::wgmma_commit();
-  MLA_UNROLL
-  for (int span = 0; span < half; ++span)
-    multiply(scores, latent + cache::latent_offset(0, 2 * span), span, rope_spans + span == 0);
-  arch::wgmma_commit();
-  arch::wgmma_wait<1>();  // which frees the rope part's registers
-
-  fragment rest;
-  arch::wgmma_fence();
-  MLA_UNROLL
-  for (int span = half; span < latent_spans; ++span)
-    multiply(rest, latent + cache::latent_offset(0, 2 * span), span, span == half);
-  arch::wgmma_commit();
-  arch::wgmma_wait<0>();
-  arch::pin(scores);
-  arch::pin(rest);
-  MLA_UNROLL
-  for (int i = 0; i < Rows / 2; ++i) scores[i] += rest[i];
-}
 
 }  // namespace mla::detail::sm90::wgmma_fp8

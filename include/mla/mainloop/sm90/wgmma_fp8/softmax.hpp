@@ -19,9 +19,9 @@ class softmax {
   using scales = block_scales<Config>;
   using fragment = accumulator<Rows>;
   static constexpr int own_rows = Rows / 4;
-  /// bf16 weights are this large to meet the widened values, which are tiny. fp8 has little range to spare.
-  static constexpr int usual_exponent = types::fast ? 5 : 86 - scales::weight_exponent;
-  static constexpr float spare_range = types::fast ? 3.75F : 10.0F;
+  /// bf16 weights are this large to meet the widened values, which are tiny.
+  static constexpr int usual_exponent = 86 - scales::weight_exponent;
+  static constexpr float spare_range = 10.0F;
   static constexpr float largest_exponent = usual_exponent + spare_range;
   static constexpr auto usual = static_cast<float>(usual_exponent);
 

@@ -44,17 +44,6 @@ struct scratch_values {
   int query_exponents[consumer_waves];
 };
 
-/// Under precision::fast each warpgroup has half a block for its tile's weights. Otherwise they take turns at
-/// one buffer, with a block of [64 tokens, rows] for each copy.
-template <class Config, int Rows>
-union weight_buffer {
-  static constexpr int count = number_types<Config>::fast ? 2 : 1;
-
-  unsigned char weights[block_scales<Config>::stored_copies * cache_block_bytes / count];
-  scratch_values<Rows> scratch;
-  static_assert(sizeof(scratch) <= sizeof(weights));
-};
-
 /// Both are bytes: with a typed output, nvcc 13.0 addresses q differently, and ds_v32 at 32 rows spills.
 template <class Config, int Rows>
 union query_buffer {
@@ -70,7 +59,11 @@ struct consumer_storage {
   static constexpr int stored_query_rows = 0;
 
   query_buffer<Config, Rows> rows;
-  weight_buffer<Config, Rows> buffers[weight_buffer<Config, Rows>::count];
+  union {
+    /// A block of [64 tokens, rows] for each copy. The warpgroups take turns at them.
+    unsigned char weights[block_scales<Config>::stored_copies * cache_block_bytes];
+    scratch_values<Rows> scratch;
+  };
   softmax_storage<Rows> softmax;
   float output_scale;
   visible_by_row<Rows> visible;

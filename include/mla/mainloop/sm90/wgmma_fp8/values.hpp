@@ -24,7 +24,7 @@ MLA_DEVICE int output_column(int warpgroup, int tile) {
 
 /// With the values widened to bf16.
 template <class Config, int Rows>
-class accurate_values {
+class value_product {
   using types = number_types<Config>;
   using scales = block_scales<Config>;
   using words = arch::register_operand;
@@ -33,8 +33,8 @@ class accurate_values {
   static constexpr int own_blocks = output_tiles / 2;
 
  public:
-  MLA_DEVICE accurate_values(const unsigned char* weights, const cache_tile<Config>& stage,
-                             const stage_header<Config>& header)
+  MLA_DEVICE value_product(const unsigned char* weights, const cache_tile<Config>& stage,
+                           const stage_header<Config>& header)
       : weights_(weights), scales_(header), tile_(arch::address_of(&stage)) {}
 
   /// For both warpgroups' accumulate().
@@ -109,103 +109,6 @@ class accurate_values {
   const unsigned char* weights_;
   scales scales_;
   arch::shared_address tile_;
-  lane_place place_;
-};
-
-/// Under precision::fast, with values and weights in e4m3fn. An fp8 product's sums would lose the terms of a
-/// long request altogether, so each tile's are summed from zero, and added in fp32.
-///
-/// A tile's weights take half a block, whose row r has the 64 tokens of query row r and then those of row
-/// r + 32: two *bands*. Within each 16, token i is followed by token i + 8, as a thread's scores have them.
-template <class Config, int Rows>
-class fast_values {
-  using cache = cache_tile<Config>;
-  static constexpr int output_tiles = output_tiles_of<Config>;
-  static constexpr int band_rows = 32;
-  static constexpr int bands = Rows / band_rows;
-  static constexpr int step_tokens = 32;
-  static constexpr int steps = tile_tokens / step_tokens;
-  using fragment = accumulator<Rows>;
-  using band_sums = float[band_rows / 2];
-  using values = arch::register_operand[steps];
-
- public:
-  MLA_DEVICE explicit fast_values(const unsigned char* weights) : weights_(arch::address_of(weights)) {}
-
-  MLA_DEVICE void store_weights(const fragment& weights) const {
-    MLA_UNROLL
-    for (int band = 0; band < bands; ++band) {
-      arch::register_operand packed;
-      MLA_UNROLL
-      for (int w = 0; w < 4; ++w) {
-        const int i = (band * band_rows / 2) + (4 * w);
-        packed[w] = arch::pack_fp8({weights[i], weights[i + 2], weights[i + 1], weights[i + 3]});
-      }
-      arch::stmatrix_trans(weights_ + arch::swizzled(place_.lane, (4 * band) + place_.wave), packed);
-    }
-  }
-
-  /// While one band of an output tile is
-  /// multiplied, the one before is added.
-  MLA_DEVICE void accumulate(fragment (&output)[output_tiles], const cache& tile, int warpgroup) const {
-    constexpr int count = output_tiles * bands;
-    const auto weights = arch::shared_operand<>::at(weights_);
-    values operands[output_tiles];
-    load(operands, tile, warpgroup);
-    band_sums sums[2];
-    MLA_UNROLL
-    for (int i = 0; i <= count; ++i) {
-      if (i < count) {
-        if (i % bands == 0) transpose(operands[i / bands]);
-        start(sums[i % 2], operands[i / bands], weights + (i % bands * tile_tokens));
-        arch::wgmma_wait<1>();
-      } else {
-        arch::wgmma_wait<0>();
-      }
-      if (i > 0) add(output[(i - 1) / bands], (i - 1) % bands, sums[(i - 1) % 2]);
-    }
-  }
-
- private:
-  MLA_DEVICE void load(values (&words)[output_tiles], const cache& tile, int warpgroup) const {
-    const arch::shared_address own =
-        arch::address_of(&tile) +
-        cache::latent_offset(place_.lane, (warpgroup * output_tiles * 4) + (2 * place_.wave));
-    MLA_UNROLL
-    for (int i = 0; i < output_tiles; ++i) {
-      const arch::shared_address chunk = cache::next_chunk(own, (i / 2 * arch::block_chunks) + (i % 2));
-      MLA_UNROLL
-      for (int k = 0; k < steps; ++k)
-        words[i][k] = arch::ldmatrix_trans(chunk + (k * step_tokens * arch::block_row_bytes));
-    }
-  }
-
-  /// A loaded word is two columns of two tokens, and an operand's is one column of four.
-  MLA_DEVICE static void transpose(values& words) {
-    MLA_UNROLL
-    for (arch::register_operand& w : words) {
-      w = {arch::interleave_fp8(w[0], w[1], 0), arch::interleave_fp8(w[0], w[1], 1),
-           arch::interleave_fp8(w[2], w[3], 0), arch::interleave_fp8(w[2], w[3], 1)};
-      arch::pin(w);
-    }
-  }
-
-  MLA_DEVICE static void start(band_sums& sums, const values& operands, arch::shared_operand<> band) {
-    arch::wgmma_fence();
-    MLA_UNROLL
-    for (int k = 0; k < steps; ++k)
-      arch::wgmma<fp8_e4m3fn>(sums, operands[k], band + (k * step_tokens), k > 0);
-    arch::wgmma_commit();
-  }
-
-  MLA_DEVICE static void add(fragment& output, int band, band_sums& sums) {
-    arch::pin(sums);
-    MLA_UNROLL
-    for (int i = 0; i < band_rows / 2; ++i) output[(band * band_rows / 2) + i] += sums[i];
-    arch::pin(output);
-  }
-
-  arch::shared_address weights_;
   lane_place place_;
 };
 
