@@ -4,6 +4,7 @@
     python bench/compare.py --shape 3x1000 --pad-to 256       # as in a graph that was captured for 256 requests
     python bench/compare.py --shape 64x8192q1-4 --heads 128   # 1, 2, 3, 4, 1, ... query tokens
     python bench/compare.py --shape 24x512 --cache v4 v41     # a top 512, and a window of 128 in a cache of its own
+    python bench/compare.py --shape 2048q4096 --cache sparse_bf16 --context 32768   # a chunk of a sparse prefill
     python bench/compare.py --lengths batch.txt               # one batch, a cache length per line
     python bench/compare.py --workloads workloads.csv         # a batch per line, as batch,total_tokens
 
@@ -11,6 +12,9 @@ A time is what one call adds to a model's layer, a peer's planning left out. A g
 GEMM, a kernel that writes q, the attention over pages of its own, and another GEMM; the same graph without the
 attention is subtracted. The libraries and the floor, which only reads the pages, take turns. L2 is flushed before
 each replay, and the median counts. Without a GPU, one call is timed by the clock.
+
+mla gets a bf16 q, but with the cache fp8_fast an fp8 one and precision "fast", which is how its fp8 peers compute.
+The cache sparse has DeepSeek V3.2's rows of 656 bytes.
 """
 
 import argparse
@@ -25,12 +29,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / folder) for folder in ("bench", "test/python", "test/engines/rig")]
 
-from comparison.cases import SPARSE_CACHES, read_cases  # noqa: E402
+from comparison.cases import DENSE_CACHES, SPARSE_CACHES, read_cases  # noqa: E402
 from comparison.results import Result, Setup, command_line, plot, print_table, save, tabulate  # noqa: E402
 from comparison.supervisor import WorkerError, measure_all  # noqa: E402
 
-LIBRARIES = ("mla", "aiter", "flash_mla", "flashinfer", "vllm_flash_mla", "vllm_fp8", "vllm_fa3", "vllm_fa3_auto")
-SETTINGS = ("heads", "queries", "pad_to", "top_k", "tight_table", "non_causal", "back_to_back", "replays")
+LIBRARIES = (
+    *("mla", "aiter", "flash_mla", "flashinfer", "flashinfer_fp8", "flashinfer_sparse"),
+    *("vllm_flash_mla", "vllm_fp8", "vllm_fa3", "vllm_fa3_auto"),
+)
+SETTINGS = ("heads", "queries", "pad_to", "top_k", "context", "tight_table", "non_causal", "back_to_back", "replays")
 
 
 def positive(text: str) -> int:
@@ -46,12 +53,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--shape", nargs="+", action="extend", default=[], help="such as 65536+63x512, or 63x8192+8192q2")
     add("--lengths", nargs="+", action="extend", type=Path, default=[], metavar="FILE")
     add("--workloads", nargs="+", action="extend", type=Path, default=[], metavar="CSV", help="tokens shared evenly")
-    add("--cache", nargs="+", choices=("bf16", "fp8", *SPARSE_CACHES), default=["bf16", "fp8"], help="q is bf16")
+    add("--cache", nargs="+", choices=(*DENSE_CACHES, *SPARSE_CACHES), default=["bf16", "fp8"])
     add("--page-size", nargs="+", type=positive, default=[1, 64])
     add("--heads", type=positive, default=16)
     add("--queries", type=positive, default=1, help="query tokens per request")
     add("--pad-to", type=positive, metavar="BATCH", help="fill each batch with spare requests, and q with padding")
     add("--top-k", type=positive, metavar="K", help="slots in a sparse cache's lists; a length says how many are live")
+    add(
+        "--context", type=positive, metavar="ROWS", help="that all sparse lists choose from (default: each has its own)"
+    )
     add("--tight-table", action="store_true", help="no larger than needed (default: 163,840 tokens a request)")
     add("--non-causal", action="store_true")
     add("--back-to-back", action="store_true", help="time the calls with no other kernel between them")
@@ -74,8 +84,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.heads > 256:
         parser.error(f"argument --heads: expected 1 to 256, got {options.heads}")
-    if options.top_k and not set(SPARSE_CACHES) & set(options.cache):
-        parser.error("--top-k needs --cache sparse, v4 or v41")
+    if (options.top_k or options.context) and not set(SPARSE_CACHES) & set(options.cache):
+        parser.error(f"--top-k and --context need a sparse cache: {', '.join(SPARSE_CACHES)}")
     options.out = options.out or Path("build/compare", time.strftime("%Y%m%d-%H%M%S"))
     if earlier := [name for name in ("results.csv", "results.json", "plot.png") if (options.out / name).exists()]:
         parser.error(f"{options.out / earlier[0]} exists already; give another --out")

@@ -1,6 +1,10 @@
 // The standard groups of workloads.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -111,14 +115,48 @@ inline std::vector<bench_case> cliffs() {
   return cases;
 }
 
+/// Random batches as an engine makes them, to find cliffs that nobody thought of: 1 to 256 requests of
+/// log-normal lengths, with no drafts, even ones or ragged ones, padded to the next size that has a graph.
+inline std::vector<bench_case> sweep() {
+  std::mt19937 bits;  // NOLINT(bugprone-random-generator-seed): every run must have the same batches
+  const auto uniform = [&] { return (static_cast<double>(bits()) + 0.5) * 0x1p-32; };
+  const auto power_of_two = [&](double least, double most) {
+    return std::exp2(least + ((most - least) * uniform()));
+  };
+  std::vector<bench_case> cases;
+  for (int i = 0; i < 48; ++i) {
+    const auto batch = static_cast<unsigned>(power_of_two(0, 8));
+    const double median = std::min(power_of_two(8, 15), 4e5 / batch);
+    workload work{.heads = i % 4 == 3   ? 128
+                           : i % 4 == 2 ? 8
+                                        : 16,
+                  .queries = i % 3 == 0 ? 1 : 1 + (i / 3 % 4)};
+    const bool ragged = i % 3 == 2;
+    work.padded_batch = static_cast<int>(batch <= 8 ? std::bit_ceil(batch) : (batch + 7) / 8 * 8);
+    for (unsigned request = 0; request < batch; ++request) {
+      const double radius = std::sqrt(-2 * std::log(uniform()));
+      const double length = median * std::exp(radius * std::cos(6.283185 * uniform()));
+      const int queries = ragged ? 1 + static_cast<int>(uniform() * work.queries) : work.queries;
+      work.shape += (request > 0 ? "+" : "") +
+                    std::to_string(std::clamp(static_cast<int>(length), 8, 131072)) + "q" +
+                    std::to_string(queries);
+    }
+    work.name =
+        std::to_string(batch) + "x~" + std::to_string(static_cast<int>(median)) + (ragged ? "ragged" : "");
+    cases.push_back({work});
+  }
+  return cases;
+}
+
 inline std::vector<bench_case> named(const std::string& name) {
   if (name == "grid" || name == "invariant") return grid(name == "invariant");
   if (name == "uneven") return uneven();
   if (name == "rows") return rows();
   if (name == "top_k") return top_k();
   if (name == "cliffs") return cliffs();
-  throw std::runtime_error("--group must be grid, uneven, rows, invariant, top_k or cliffs, not '" + name +
-                           "'");
+  if (name == "sweep") return sweep();
+  throw std::runtime_error("--group must be grid, uneven, rows, invariant, top_k, cliffs or sweep, not '" +
+                           name + "'");
 }
 
 }  // namespace groups

@@ -26,8 +26,8 @@ void print_usage() {
 
   --config A,B        bf16, fp8, fp8_fnuz, fp8_fast, fp8_fnuz_fast, fp8_q_fast, mxfp4, sparse (default: all that
                       were built). q is bf16, but e4m3fn in fp8_q_fast.
-  --group A,B         standard workloads: grid, uneven, rows, invariant, top_k, cliffs (default: all, unless given
-                      shapes)
+  --group A,B         standard workloads: grid, uneven, rows, invariant, top_k, cliffs (default: these, unless given
+                      shapes), and sweep, which has random batches as engines make them
   --shape A,B         such as 32x8192, 65536+63x512, or 5000/16 for 16 requests that share 5000 tokens. A term may
                       give its query tokens: 63x8192+8192q2, or 64x8192q1-4 for 1, 2, 3, 4, 1, ...
   --lengths FILE      one batch, a cache length a line; may be repeated

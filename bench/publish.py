@@ -6,6 +6,7 @@ order and in place of the runs that it held.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 from collections.abc import Iterator
@@ -17,21 +18,24 @@ import plot
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 INTRODUCTION = """# Measured times
 
-`bench/publish.py` writes this page from [results.json](results.json). Times are in microseconds.
+`bench/publish.py` writes this page from [results.json](results.json), which also has the command of each run and
+the time of each library. Times are in microseconds.
 The *peer* is the fastest other library that gave a right result, and is bold where it beats `mla`.
 [performance.md](performance.md) has the method.
 """
 SETTINGS = {
-    "heads": "{} heads",
     "pad_to": "padded to {} requests",
     "top_k": "lists of {}",
+    "context": "a context of {} rows",
     "tight_table": "tight tables",
     "non_causal": "no mask",
     "back_to_back": "back to back",
 }
+KINDS = {"sparse": "sparse", "sparse_bf16": "sparse", "v4": "two caches", "v41": "two caches"}
 
 Run = dict[str, Any]  # a results.json
 Times = dict[str, float | None]  # of the floor, mla and the peer
+Line = tuple[str, dict[str, Times]]  # a label, and the times of each cache
 
 
 def read_run(path: Path) -> Run:
@@ -60,13 +64,13 @@ def mean_of(rows: list[Times]) -> Times:
 
 
 def table(results: list[dict[str, Any]]) -> Iterator[str]:
-    """A line for each workload, and a set of columns for each cache."""
+    """A line for each head count and workload, and a set of columns for each cache."""
 
-    def distinct(*fields: str) -> list[tuple[str, ...]]:
+    def distinct(*fields: str) -> list[tuple[Any, ...]]:
         return list(dict.fromkeys(tuple(result[field] for field in fields) for result in results))
 
-    def times(*names: str) -> Times:
-        return times_of([r for r in results if (r["group"], r["workload"], r["cache"]) == names])
+    def times(*names: object) -> Times:
+        return times_of([r for r in results if (r["heads"], r["group"], r["workload"], r["cache"]) == names])
 
     def cell(row: Times, name: str) -> str:
         time, ours = row[name], row["`mla`"]
@@ -74,42 +78,50 @@ def table(results: list[dict[str, Any]]) -> Iterator[str]:
             return ""
         return f"**{time:.1f}**" if name == "peer" and ours and time < ours else f"{time:.1f}"
 
-    caches = [cache for (cache,) in distinct("cache")]
-    lines: list[tuple[str, dict[str, Times]]] = []
-    for (group,) in distinct("group"):
-        names = [name for of, name in distinct("group", "workload") if of == group]
-        own = [(name, {cache: times(group, name, cache) for cache in caches}) for name in names]
-        lines += own
-        if group == "grid":
-            lines.append(("*Geometric mean*", {cache: mean_of([row[cache] for _, row in own]) for cache in caches}))
+    def with_mean(own: list[Line]) -> list[Line]:
+        return [*own, ("*Geometric mean*", {cache: mean_of([row[cache] for _, row in own]) for cache in caches})]
+
+    caches, has_heads = [cache for (cache,) in distinct("cache")], len(distinct("heads")) > 1
+    lines: list[Line] = []
+    for heads, group in distinct("heads", "group"):
+        names = [name for *of, name in distinct("heads", "group", "workload") if of == [heads, group]]
+        prefix = f"{heads}: " if has_heads else ""
+        own = [(prefix + name, {cache: times(heads, group, name, cache) for cache in caches}) for name in names]
+        lines += with_mean(own) if group == "grid" else own
+    lines = with_mean(lines) if has_heads else lines
     columns = [(c, name) for c in caches for name in times_of([]) if any(row[c][name] for _, row in lines)]
-    yield "| Shape | " + " | ".join(f"{cache} {name}" for cache, name in columns) + " |"
+    yield f"| {'Heads: shape' if has_heads else 'Shape'} | {' | '.join(map(' '.join, columns))} |"
     yield "|---|" + "--:|" * len(columns)
     for label, row in lines:
         yield f"| {label} | " + " | ".join(cell(row[cache], name) for cache, name in columns) + " |"
 
 
-def section(run: Run) -> Iterator[str]:
-    """One run, with a table for each page size."""
-    title = [run["device"], *(text.format(run[key]) for key, text in SETTINGS.items() if run.get(key))]
-    if run.get("queries", 1) > 1:
-        title.append(f"{run['queries']} query tokens")
-    if all(result["cache"] == "sparse" for result in run["results"]):
-        title.append("sparse")
-    elif all(result["cache"] in ("v4", "v41") for result in run["results"]):
-        title.append("two caches")
-    peers = dict.fromkeys(f"`{r['library']}`" for r in run["results"] if r["library"] != "mla" and r["microseconds"])
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+def conditions(run: Run) -> tuple[object, ...]:
+    """Neighbouring runs that agree in these differ only in their heads and shapes, and share a table."""
+    kinds = list(dict.fromkeys((result["cache"], result["page_size"]) for result in run["results"]))
+    return (kinds, *(run.get(key) for key in ("device", "commit", "versions", "queries", *SETTINGS)))
+
+
+def section(runs: list[Run]) -> Iterator[str]:
+    """With a table for each page size."""
+    first, results = runs[0], [result | {"heads": run["heads"]} for run in runs for result in run["results"]]
+    heads = sorted({run["heads"] for run in runs})
+    title = [first["device"], f"{heads[0]} heads" if len(heads) == 1 else f"{heads[0]} to {heads[-1]} heads"]
+    title += [text.format(first[key]) for key, text in SETTINGS.items() if first.get(key)]
+    title += [f"{first['queries']} query tokens"] if first.get("queries", 1) > 1 else []
+    title += dict.fromkeys(KINDS[result["cache"]] for result in results if result["cache"] in KINDS)
+    peers = dict.fromkeys(f"`{r['library']}`" for r in results if r["library"] != "mla" and r["microseconds"])
+    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
     yield f"\n## {', '.join(title)}\n"
-    yield f"Measured at commit {run['commit']} with {versions}. Peers: {', '.join(peers) or 'none'}.\n"
-    yield f"```sh\n{run['command']}\n```"
-    for size in dict.fromkeys(result["page_size"] for result in run["results"]):
+    yield f"Measured at commit {first['commit']} with {versions}. Peers: {', '.join(peers) or 'none'}."
+    for size in dict.fromkeys(result["page_size"] for result in results):
         yield f"\nAt page size {size}:\n"
-        yield from table([result for result in run["results"] if result["page_size"] == size])
+        yield from table([result for result in results if result["page_size"] == size])
 
 
 def page(runs: list[Run]) -> str:
-    return INTRODUCTION + "".join(f"{line}\n" for run in runs for line in section(run))
+    sections = (section(list(alike)) for _, alike in itertools.groupby(runs, conditions))
+    return INTRODUCTION + "".join(f"{line}\n" for lines in sections for line in lines)
 
 
 def stored(runs: list[Run]) -> str:

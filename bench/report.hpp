@@ -80,6 +80,7 @@ class table_printer {
     if (ran == 1) return;
     std::fprintf(to_, "\n %-*s", label_width_, "geometric mean");
     for (const int size : page_sizes_) print_mean(rows, size);
+    for (const int size : page_sizes_) print_worst(rows, size);
   }
 
   void print_cell(const table_row& row, const measurement* m, const measurement* base) const {
@@ -117,6 +118,24 @@ class table_printer {
     std::fprintf(to_, "%7.1f%7.1f%7.2f", std::exp(time / count), std::exp(floor / count),
                  std::exp((time - floor) / count));
     skip(cell_width - 21);
+  }
+
+  void print_worst(std::span<const table_row> rows, int page_size) const {
+    const auto print = [&](const char* what, auto measure) {
+      const auto of = [&](const table_row& row) {
+        const measurement* m = row.at(page_size);
+        return m == nullptr ? 0.0 : measure(row, *m);
+      };
+      const table_row& worst = *std::ranges::max_element(rows, {}, of);
+      if (of(worst) > 0)
+        std::fprintf(to_, "\n worst at p%d: %.2f %s, in %s", page_size, of(worst), what,
+                     worst.what.work.label().c_str());
+    };
+    print("times the floor",
+          [](const table_row&, const measurement& m) { return m.seconds / m.floor_seconds; });
+    print("times the aim", [](const table_row& row, const measurement& m) {
+      return aim_seconds(row, m) > 0 ? m.seconds / aim_seconds(row, m) : 0.0;
+    });
   }
 
   void skip(int columns) const { std::fprintf(to_, "%*s", columns, ""); }

@@ -14,7 +14,7 @@
 namespace bench {
 
 struct workload {
-  std::string shape;
+  std::string shape{};
   int heads = 16;
   int queries = 1;  // of each request for which the shape gives no count
   /// If not 0, spare requests fill the batch up to this size, as in a graph that was captured for it. They
@@ -29,9 +29,11 @@ struct workload {
   int page_size = 64;
   bool back_to_back = false;
   std::vector<request> requests{};
+  std::string name{};  // in place of a shape that is too long to show
 
   [[nodiscard]] std::string label() const {
-    std::string text = shape + "/h" + std::to_string(heads) + "/q" + std::to_string(queries);
+    std::string text =
+        (name.empty() ? shape : name) + "/h" + std::to_string(heads) + "/q" + std::to_string(queries);
     if (padded_batch > 0) text += "/padded" + std::to_string(padded_batch);
     if (padding_tokens > 0) text += "/padding" + std::to_string(padding_tokens);
     if (k > 0) text += "/k" + std::to_string(k);

@@ -21,11 +21,12 @@ MOST_TABLE_ENTRIES = 1 << 28
 
 def make_pool(pages: int, page_size: int, cache: str) -> Tensor:
     """[pages, page_size, width] of N(0,1) values."""
-    width, dtype = {"bf16": (576, torch.bfloat16), "fp8": (576, dtypes.fp8), "sparse": (656, torch.uint8)}[cache]
+    is_fp8 = cache in ("fp8", "fp8_fast")
+    width, dtype = (656, torch.uint8) if cache == "sparse" else (576, dtypes.fp8 if is_fp8 else torch.bfloat16)
     pool = torch.empty(pages * page_size, width, dtype=dtype, device=DEVICE)
     for part in pool.split(1 << 18):
         values = torch.randn(len(part), 576, device=DEVICE)
-        part.copy_(ds_v32_rows(values) if cache == "sparse" else values / FP8_SCALE if cache == "fp8" else values)
+        part.copy_(ds_v32_rows(values) if cache == "sparse" else values / FP8_SCALE if is_fp8 else values)
     return pool.view(pages, page_size, width)
 
 
@@ -33,7 +34,9 @@ class Layout:
     """The sizes of a case. With a sparse cache each query token is a request, and an entry of a table is one row."""
 
     def __init__(self, case: Case, options: argparse.Namespace) -> None:
-        self.cache, self.page_size, self.heads = case.cache, case.page_size, options.heads
+        self.fast = case.cache == "fp8_fast"
+        self.cache, self.page_size, self.heads = "fp8" if self.fast else case.cache, case.page_size, options.heads
+        self.context = options.context if case.cache in SPARSE_CACHES else None
         self.requests = case.workload.requests
         self.tokens = sum(request.queries for request in self.requests) + case.workload.padding_tokens
         if case.cache in SPARSE_CACHES:
@@ -45,7 +48,7 @@ class Layout:
         self.most_queries = max(request.queries for request in self.requests)
 
         # Enough calls to drown the start of the graph, within about two million rows.
-        rows = sum(self.counts) * self.rows_per_entry
+        rows = self.context or sum(self.counts) * self.rows_per_entry
         most = 100 if options.back_to_back else 24
         self.calls = min(max((1 << 21) // (rows + self.tokens * self.heads), 4), most) if ON_GPU else 1
         self.pool_pages = -(-max(rows * self.calls, ENGINE_POOL_ROWS if ON_GPU else 0) // case.page_size)
@@ -76,7 +79,9 @@ class Batch(Layout):
         pool_entries = self.pool_pages * self.page_size // self.rows_per_entry
         shuffled = torch.randperm(pool_entries, dtype=torch.int32, device=DEVICE)
         # [calls, entries]: each call's pages, or its live slots, request after request.
-        self.entries = shuffled[: self.calls * sum(self.counts)].view(self.calls, -1)
+        self.entries = shuffled[: self.calls * (self.context or sum(self.counts))].view(self.calls, -1)
+        if self.context:
+            self.entries = self.entries[:, torch.randint(self.context, (sum(self.counts),), device=DEVICE)]
         self._engine_row = 0 if options.tight_table else -(-ENGINE_CONTEXT // self.page_size)
         self._top_k = options.top_k or 0
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 V4_WINDOW = 128  # tokens, which the caches v4 and v41 add to those that a shape names
-SPARSE_CACHES = ("sparse", "v4", "v41")
+SPARSE_CACHES = ("sparse", "sparse_bf16", "v4", "v41")
+DENSE_CACHES = ("bf16", "fp8", "fp8_fast")
 
 
 class Request(NamedTuple):

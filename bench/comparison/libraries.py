@@ -50,17 +50,21 @@ def prepare_mla(_: ModuleType, batch: Batch) -> Attention:
     """Engines pass a page list at page size 1, and a block table above."""
     if isinstance(batch, TwoCacheBatch):
         return prepare_mla_v4(batch)
-    q = new_query(batch)
-    if batch.cache == "sparse":
-        cache, lists = mla.Cache.ds_v32(batch.rows), [mla.TopK(slots) for slots in batch.tables]
+    q = new_query(batch, batch.rows.dtype if batch.fast else torch.bfloat16)
+    cache = mla.Cache.ds_v32(batch.rows) if batch.cache == "sparse" else mla.Cache(batch.rows, batch.scale)
+    if batch.cache in SPARSE_CACHES:
+        lists = [mla.TopK(slots) for slots in batch.tables]
         return Attention(q, lambda call: mla.decode(q, cache, lists[call], sm_scale=SM_SCALE))
-    cache = mla.Cache(batch.rows, batch.scale)
     pages = batch.page_lists if batch.page_size == 1 else [mla.BlockTable(t, batch.lengths) for t in batch.tables]
     even = all(request.queries * len(batch.requests) == batch.tokens for request in batch.requests)
-    qo_indptr = None if even else batch.qo_indptr
-    return Attention(
-        q, lambda call: mla.decode(q, cache, pages[call], sm_scale=SM_SCALE, qo_indptr=qo_indptr, causal=batch.causal)
+    decode = functools.partial(
+        mla.decode,
+        sm_scale=SM_SCALE,
+        qo_indptr=None if even else batch.qo_indptr,
+        causal=batch.causal,
+        precision="fast" if batch.fast else "accurate",
     )
+    return Attention(q, lambda call: decode(q, cache, pages[call]))
 
 
 def prepare_aiter(aiter_mla: ModuleType, batch: Batch) -> Attention | None:
@@ -113,10 +117,17 @@ def prepare_flash_mla_v4(flash_mla: ModuleType, batch: TwoCacheBatch) -> Attenti
     return Attention(q[:, : batch.heads], run)
 
 
+def prepare_flash_mla_prefill(flash_mla: ModuleType, batch: Batch) -> Attention:
+    q, rows, lists = new_query(batch), batch.rows.view(-1, 1, batch.width), batch.tables
+    return Attention(q, lambda call: flash_mla.flash_mla_sparse_fwd(q, rows, lists[call][:, None], SM_SCALE)[0])
+
+
 def prepare_flash_mla(flash_mla: ModuleType, batch: Batch) -> Attention | None:
     """It plans in its first call, which is not timed. Its sparse kernel takes only 64 or 128 heads."""
     if isinstance(batch, TwoCacheBatch):
         return prepare_flash_mla_v4(flash_mla, batch) if batch.cache == "v4" else None
+    if batch.cache == "sparse_bf16":
+        return prepare_flash_mla_prefill(flash_mla, batch)
     if batch.cache == "fp8" or batch.page_size != 64 or not batch.rectangular:
         return None
     sparse, tables = batch.cache == "sparse", batch.tables
@@ -208,12 +219,60 @@ def prepare_flashinfer(flashinfer_mla: ModuleType, batch: Batch) -> Attention | 
     return Attention(q, lambda call: wrappers[call].run(*inputs, **scales))
 
 
+@functools.cache
+def flashinfer_kernels(generate: Callable[[], Any]) -> Any:
+    return generate().build_and_load()
+
+
+def on_torch_stream(kernel: Callable[..., None], *arguments: object) -> None:
+    with importlib.import_module("tvm_ffi").use_torch_stream():
+        kernel(*arguments)
+
+
+def prepare_flashinfer_fp8(jit: ModuleType, batch: Batch) -> Attention | None:
+    """Its Hopper kernel for 8 heads and an fp8 q, which plans by the width of a table that has no room to spare."""
+    queries, count = batch.most_queries, len(batch.requests)
+    if (batch.cache, batch.heads, batch.page_size, batch.causal) != ("fp8", 8, 64, True):
+        return None
+    if queries > 6 or count > 128 or any(not queries == own.queries <= own.length for own in batch.requests):
+        return None
+    kernels = flashinfer_kernels(jit.gen_mla_decode_fp8_paged_sm90_module)
+    kernels.init(torch.cuda.current_device())
+    tables = [table[:, : max(batch.counts)].contiguous() for table in batch.tables]
+    q, q_scale = new_query(batch, batch.rows.dtype), torch.ones(1, device=DEVICE)
+    out = torch.empty(count, queries, 8, 512, dtype=torch.bfloat16, device=DEVICE)
+
+    def run(call: int) -> Tensor:
+        inputs = (q.unflatten(0, (count, queries)), batch.rows, tables[call], batch.lengths, q_scale, batch.scale)
+        on_torch_stream(kernels.run, *inputs, SM_SCALE, out, flashinfer_workspace())
+        return out.flatten(0, 1)
+
+    return Attention(q, run)
+
+
+def prepare_flashinfer_sparse(jit: ModuleType, batch: Batch) -> Attention | None:
+    """Its Hopper kernel for 8 heads and lists of 2048."""
+    if (batch.cache, batch.heads, batch.page_size) != ("sparse", 8, 64) or batch.tables[0].shape[1] != 2048:
+        return None
+    kernels, q = flashinfer_kernels(jit.gen_sparse_mla_sm90_module), new_query(batch)
+    out = torch.empty(batch.tokens, 1, 8, 512, dtype=torch.bfloat16, device=DEVICE)
+
+    def run(call: int) -> Tensor:
+        inputs = (q[:, None], batch.rows, batch.tables[call][:, None], batch.lengths)
+        on_torch_stream(kernels.run, *inputs, flashinfer_workspace(), out, SM_SCALE)
+        return out[:, 0]
+
+    return Attention(q, run)
+
+
 # The module to import, and the function that takes it.
 LIBRARIES: dict[str, tuple[str, Callable[[ModuleType, Batch], Attention | None]]] = {
     "mla": ("mla", prepare_mla),
     "aiter": ("aiter.mla", prepare_aiter),
     "flash_mla": ("flash_mla", prepare_flash_mla),
     "flashinfer": ("flashinfer.mla", prepare_flashinfer),
+    "flashinfer_fp8": ("flashinfer.jit.mla_decode_fp8_paged_sm90", prepare_flashinfer_fp8),
+    "flashinfer_sparse": ("flashinfer.jit.mla", prepare_flashinfer_sparse),
     "vllm_flash_mla": ("vllm.third_party.flashmla.flash_mla_interface", prepare_flash_mla),
     "vllm_fp8": ("vllm._flashmla_extension_C", prepare_flash_mla_fp8),
     "vllm_fa3": ("vllm.vllm_flash_attn", functools.partial(prepare_flash_attn_3, splits=VLLM_GRAPH_SPLITS)),

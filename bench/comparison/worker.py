@@ -19,6 +19,7 @@ from comparison.timing import Contender, Layers, make_flush, warm_up
 from comparison.two_caches import ROW_BYTES, TwoCacheBatch, make_pages
 
 OUR_TOLERANCE = 4e-3  # of a request's relative error
+FAST_TOLERANCE = 6e-2
 PEER_TOLERANCE = 0.1  # peers may round the probabilities to fp8
 PACKAGES = ("torch", "vllm", "flashinfer-python", "flash_mla", "aiter")
 
@@ -109,7 +110,7 @@ class Worker:
             if library in contenders and library != "floor":
                 contender, ours = contenders[library], library == "mla"
                 error = relative_error(batch, contender.out, exact(contender.q.dtype), with_empty_rows=ours)
-                if error <= (OUR_TOLERANCE if ours else PEER_TOLERANCE):
+                if error <= ((FAST_TOLERANCE if batch.fast else OUR_TOLERANCE) if ours else PEER_TOLERANCE):
                     microseconds = contender.microseconds
                 else:
                     error, failure = None, f"wrong output, relative error {error:.2g}"

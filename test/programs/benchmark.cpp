@@ -43,7 +43,7 @@ TEST(Batch, SpareRequestsRepeatTheLastOffset) {
 }
 
 TEST(Batch, EveryStandardCaseCanRun) {
-  for (const char* group : {"grid", "uneven", "rows", "invariant", "top_k", "cliffs"}) {
+  for (const char* group : {"grid", "uneven", "rows", "invariant", "top_k", "cliffs", "sweep"}) {
     std::set<std::string> names;
     for (const bench::bench_case& each : bench::standard_cases(group)) {
       EXPECT_NO_THROW(batch_layout(each.work, each.sparse ? paging::top_k : paging::block_table));

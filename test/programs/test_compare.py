@@ -63,6 +63,17 @@ def test_both_caches_of_v4_and_v41_are_read(tmp_path: Path) -> None:
     assert all(0 < result["relative_error"] < 4e-3 for result in results)
 
 
+def test_a_prefill_chunk_shares_its_rows_and_fast_has_an_fp8_query(tmp_path: Path) -> None:
+    (tmp_path / "flash_mla.py").write_text("from mla.compat.flash_mla import *")
+    compare(
+        tmp_path, "--shape 64q3 --context 100 --cache sparse_bf16 fp8_fast --page-size 64 --libraries mla flash_mla"
+    )
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    expected = [("sparse_bf16", "mla"), ("sparse_bf16", "flash_mla"), ("fp8_fast", "mla")]
+    assert [(r["cache"], r["library"]) for r in results] == expected
+    assert all(0 < result["relative_error"] < 4e-3 for result in results)  # the CPU is accurate at either precision
+
+
 def test_the_plot_takes_the_best_peer_that_was_right() -> None:
     def result(workload: str, library: str, microseconds: float | None, page_size: int = 64) -> dict[str, object]:
         names = {"group": "grid", "cache": "fp8", "page_size": page_size, "workload": workload, "library": library}
@@ -114,5 +125,11 @@ def test_a_new_run_is_published_if_it_can_be_traced(tmp_path: Path) -> None:
     before, added = (tmp_path / "results.md").read_text().split("\n## CPU, 16 heads\n")
     assert before == (ROOT / "docs/results.md").read_text()
     assert "commit abc123" in added
-    assert "\npython bench/compare.py --lengths chat.txt --cache bf16 --page-size 64 --replays=1\n" in added
+    command = json.loads((tmp_path / "results.json").read_text())[-1]["command"]
+    assert command == "python bench/compare.py --lengths chat.txt --cache bf16 --page-size 64 --replays=1"
     assert added.endswith("| Shape | bf16 `mla` | bf16 peer |\n|---|--:|--:|\n| chat | 20.0 | **9.0** |\n")
+
+    path.write_text(json.dumps(run | {"heads": 128, "results": [ours | {"microseconds": 5}]}))
+    assert publish(tmp_path, "--add", path).returncode == 0
+    added = (tmp_path / "results.md").read_text().split("\n## CPU, 16 to 128 heads\n")[1]
+    assert added.endswith("| 16: chat | 20.0 | **9.0** |\n| 128: chat | 5.0 |  |\n| *Geometric mean* | 10.0 |  |\n")
