@@ -29,7 +29,7 @@ set(configs
   "v41_fp4      bf16         ds_v41_fp4   bf16   block_table     512    0    dynamic dynamic   dynamic   accurate  false     true     16        0      0     0"
   "window_list  bf16         bf16         fp32   page_list       256    64   dynamic dynamic   dynamic   accurate  false     true     64        0      0     0")
 
-# On an H100 most test problems get a small tile, so the commonest configs run there again with each large one. The last seven
+# On an H100 most test problems get a small tile, so the commonest configs run there again with each large one. The last eight
 # take paths that only Hopper has. These are built for CUDA alone, unless they are asked for by name.
 set(hopper_configs
   "bf16_32      bf16         bf16         bf16   block_table     512    64   dynamic dynamic   dynamic   accurate  false     false    32        0      0     0"
@@ -39,6 +39,7 @@ set(hopper_configs
   "fp16_q_fn    fp16         fp8_e4m3fn   fp16   block_table     512    64   dynamic dynamic   dynamic   accurate  false     false    16        0      0     0"
   "fn_fast_32   bf16         fp8_e4m3fn   bf16   block_table     512    64   dynamic dynamic   dynamic   fast      false     false    32        0      0     0"
   "fn_q_fast_64 fp8_e4m3fn   fp8_e4m3fn   bf16   page_list       512    64   dynamic dynamic   dynamic   fast      false     false    64        0      0     0"
+  "fn_fast_256  fp8_e4m3fn   fp8_e4m3fn   bf16   top_k           256    32   dynamic dynamic   dynamic   fast      false     false    32        0      0     0"
   "v4_fnuz_32   bf16         ds_v4_fnuz   bf16   top_k           512    0    dynamic dynamic   dynamic   accurate  false     false    32        0      0     0"
   "v4_auto      bf16          ds_v4+ds_v4 bf16   top_k           512    0    dynamic dynamic   dynamic   accurate  false     false    automatic 0      0     0"
   "v41_table_64 fp8_e4m3fn   ds_v41       bf16   block_table     512    0    dynamic dynamic   dynamic   accurate  true      false    64        0      0     0"
