@@ -22,6 +22,10 @@ CONFIGS = {
 }
 # As a user gets them, with a small tile in the kernels for more rows.
 CONFIGS |= {f"{name}-auto": _FORMATS[name] for name in ("bf16", "fp8")}
+CONFIGS["mxfp4-narrow"] = (
+    "using query = fp16; using cache = mxfp4; using output = fp16; using paging = block_table; "
+    "static constexpr int latent = 256; static constexpr int rope = 32; static constexpr tile sm_90a_tile{.rows = 16};"
+)
 CONFIGS["fp8-table-auto"] = f"{_FORMATS['fp8']} using paging = block_table;"
 CONFIGS |= {
     f"{cache}-16": f"using cache = {cache}; using paging = {paging}; static constexpr int rope = 0; "

@@ -62,6 +62,9 @@
 
 namespace mla::detail::arch {
 
+/// Whether MLA_OUT_OF_LINE makes a call.
+inline constexpr bool has_functions_out_of_line = MLA_CUDA;
+
 /// For online_softmax.
 struct fast_math {
   MLA_DEVICE static float exp2(float x) { return arch::exp2(x); }

@@ -13,9 +13,7 @@
 
 namespace mla::detail {
 
-#if MLA_CUDA
-
-template <class Config>
+template <class Config, bool OutOfLine = arch::has_functions_out_of_line>
 class call_copy {
  public:
   /// `Threads` threads call this, numbered from 0. They must meet before view() is used.
@@ -46,10 +44,9 @@ class call_copy {
   decode_plan plan_;
 };
 
-#else
-
 template <class Config>
-struct call_copy {
+class call_copy<Config, false> {
+ public:
   struct same {
     const call_view<Config>& call;
     [[nodiscard]] MLA_DEVICE const call_view<Config>& view() const { return call; }
@@ -59,7 +56,5 @@ struct call_copy {
   MLA_DEVICE void take(const call_view<Config>& /*call*/, int /*thread*/) {}
   [[nodiscard]] MLA_DEVICE same in_place_of(const call_view<Config>& call) const { return {call}; }
 };
-
-#endif
 
 }  // namespace mla::detail

@@ -107,7 +107,10 @@ class row_gather {
         arch::cp_async_16(in_first_block(i) + (block * cache_block_bytes),
                           rows.latent[i] + (block * arch::block_row_bytes) + byte, present, policy);
       }
-      if (byte < ops::rope_bytes) arch::cp_async_16(in_rope(i), rows.rope[i] + byte, present, policy);
+      if constexpr (ops::rope_width > 0) {
+        const arch::shared_address to = in_rope(i);
+        if (byte < ops::rope_bytes) arch::cp_async_16(to, rows.rope[i] + byte, present, policy);
+      }
     }
   }
 
@@ -157,8 +160,10 @@ class row_gather {
   }
   [[nodiscard]] MLA_DEVICE arch::shared_address in_rope(int i) const {
     if constexpr (tile::rope_pitch == arch::block_row_bytes) return in_first_block(i) + tile::rope_start;
-    return arch::narrowly_swizzled<tile::rope_pitch>(arch::address_of(&tile_) + tile::rope_start,
-                                                     first_token_ + row(i), chunk());
+    const arch::shared_address address = arch::narrowly_swizzled<tile::rope_pitch>(
+        arch::address_of(&tile_) + tile::rope_start, first_token_ + row(i), chunk());
+    // At 32 bytes the swizzle is the same in all lanes, which leaves the sum that swizzled_address() avoids.
+    return tile::rope_pitch == 32 ? arch::opaque(static_cast<int>(address)) : address;
   }
 
   tile& tile_;
