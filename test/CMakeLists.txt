@@ -43,6 +43,14 @@ function(mla_add_test_program target backend)
   set_target_properties(${target} PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endfunction()
 
+# mla_sanitize(<target>)
+# AddressSanitizer and UBSan. The target needs -O1 or less, or it is slow to compile.
+function(mla_sanitize target)
+  set(flags -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(${target} PRIVATE ${flags})
+  target_link_options(${target} PRIVATE ${flags})
+endfunction()
+
 # Sets <variable> to the lines that instantiate one config, whose values are the other arguments.
 function(mla_instance_of variable)
   set(values ${ARGN})

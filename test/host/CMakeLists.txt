@@ -13,10 +13,13 @@ endforeach()
 
 option(MLA_CPU_SANITIZERS "Also run the CPU back end under AddressSanitizer and UBSan" ON)
 if(MLA_CPU_SANITIZERS)
-  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
-  mla_add_suite(suite_cpu_sanitized cpu CONFIGS v32_list mxfp4_table bf16_sparse)
-  target_compile_options(suite_cpu_sanitized PRIVATE -O1 ${sanitize})
-  target_link_options(suite_cpu_sanitized PRIVATE ${sanitize})
+  mla_add_suite(suite_cpu_sanitized cpu CONFIGS v32_list mxfp4_table bf16_sparse window_list v4_positions v41_sparse)
+  target_compile_options(suite_cpu_sanitized PRIVATE -O1)
+  mla_sanitize(suite_cpu_sanitized)
+  # Its bf16 configs take the loop for AMX, on a stand-in for the instructions.
+  target_include_directories(suite_cpu_sanitized BEFORE PRIVATE stand_in)
   mla_add_gtest(suite.cpu.sanitized suite_cpu_sanitized)
-  set_tests_properties(suite.cpu.sanitized PROPERTIES ENVIRONMENT MLA_TEST_SIZE=small)
+  # The last two configs differ only in how they read a row, and skip the tests of the schedule and the numbers.
+  set_tests_properties(suite.cpu.sanitized PROPERTIES COST 50 ENVIRONMENT
+                       "MLA_TEST_SIZE=small;GTEST_FILTER=Brief.*:Corrupt*:Shapes.*:Prop*:Two*:*_list:*_table:*/bf16_*")
 endif()

@@ -55,9 +55,9 @@ TEST(Cpu, ParallelForVisitsEachItemOnce) {
 
 TEST(Cpu, RefusesInstructionsThatItLacks) {
   using namespace detail::host;  // NOLINT(google-build-using-namespace)
-  EXPECT_EQ(instructions_named(nullptr), quickest_instructions());
-  EXPECT_EQ(instructions_named(""), quickest_instructions());
-  EXPECT_EQ(instructions_named("portable"), instructions::portable);
+  EXPECT_EQ(instructions_named(""), (instruction_choice{quickest_instructions(), amx::request()}));
+  EXPECT_EQ(instructions_named("portable"), (instruction_choice{instructions::portable, false}));
+  EXPECT_EQ(instructions_named("amx").has_value(), amx::request());
   EXPECT_EQ(instructions_named("sse9"), std::nullopt);
   EXPECT_EQ(instructions_named("avx512_bf16").has_value(),
             widest_instructions() == instructions::avx512_bf16);

@@ -2,7 +2,6 @@
 // `threads` is the most that it may use, the caller's included; the result's bits do not depend on it.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -10,6 +9,7 @@
 #include "mla/check/decode.hpp"
 #include "mla/cpu/attend.hpp"
 #include "mla/cpu/schedule.hpp"
+#include "mla/cpu/tile_operands.hpp"
 #include "mla/softmax/finish.hpp"
 
 namespace mla::detail::host {
@@ -29,8 +29,9 @@ row_result<Config> load_partial(const decode_args<Config>& args, std::int64_t in
 template <class Config>
 void store_result(const decode_args<Config>& args, query_row place, const row_result<Config>& row) {
   const finished_row finished = finish_row<exact_math>(args, place.head, row.lse);
-  std::transform(row.values.begin(), row.values.end(), args.out.row(place.token, place.head),
-                 [&](float value) { return from_float<typename Config::output>(value * finished.factor); });
+  run_kernel<scale_values<typename Config::output, row_layout<Config>::value_width>>(
+      chosen_instructions().vectors, row.values.data(), finished.factor,
+      args.out.row(place.token, place.head));
   if (args.lse != nullptr) args.lse[(std::int64_t{place.token} * args.heads) + place.head] = finished.lse;
 }
 
@@ -43,10 +44,11 @@ row_result<Config> merge_parts(const decode_args<Config>& args, const piece& pie
   row_result<Config> merged{};
   for (int part = 0; part < piece.parts; ++part) {
     const row_result<Config> partial = load_partial(args, piece.partial_row(part) + row);
-    const float weight = total.add(partial.lse);
-    for (std::size_t i = 0; i < merged.values.size(); ++i) merged.values[i] += weight * partial.values[i];
+    run_kernel<add_weighted<row_layout<Config>::value_width>>(
+        chosen_instructions().vectors, merged.values.data(), total.add(partial.lse), partial.values.data());
   }
-  for (float& value : merged.values) value *= total.normaliser();
+  const float normaliser = total.normaliser();
+  for (float& value : merged.values) value *= normaliser;
   merged.lse = total.lse();
   return merged;
 }
@@ -66,10 +68,13 @@ template <class Operands, class Config>
 
 template <class Config>
 void attend_all(const decode_args<Config>& args, int threads) {
-  const instructions set = chosen_instructions();
+  const instructions set = chosen_instructions().vectors;
   auto* attend = attend_piece<float_operands<Config>, Config>;
-  if constexpr (multiplies_as_pairs<Config>) {
+  if constexpr (MLA_X86 != 0 && stored_as_pairs<Config>) {
     if (set == instructions::avx512_bf16) attend = attend_piece<pair_operands<Config>, Config>;
+  }
+  if constexpr (MLA_AMX != 0 && stored_as_pairs<Config>) {
+    if (chosen_instructions().amx) attend = attend_piece<tile_operands<Config>, Config>;
   }
   const schedule<Config> pieces(args);
   pieces.for_each_piece(pieces.threads_to_attend(threads),

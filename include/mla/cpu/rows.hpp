@@ -103,20 +103,4 @@ struct row_reader {
   }
 };
 
-/// Starts to bring them into the L2 cache. GCC drops the call of a function that only prefetches.
-template <int Bytes>
-[[gnu::always_inline]] inline void prefetch_bytes([[maybe_unused]] const unsigned char* first) {
-  if constexpr (Bytes > 0) {
-    for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
-    __builtin_prefetch(first + Bytes - 1, 0, 2);
-  }
-}
-
-template <class Config>
-[[gnu::always_inline]] inline void prefetch_row(const row_source& row) {
-  prefetch_bytes<row_layout<Config>::latent_bytes>(row.latent);
-  prefetch_bytes<row_layout<Config>::rope_bytes>(row.rope);
-  prefetch_bytes<row_layout<Config>::scale_bytes>(row.scales);
-}
-
 }  // namespace mla::detail::host

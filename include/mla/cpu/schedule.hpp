@@ -55,7 +55,7 @@ class schedule {
 
   /// Of those that the caller allows, the threads that repay their start.
   [[nodiscard]] int threads_to_attend(int allowed) const { return threads_for(work_, allowed); }
-  [[nodiscard]] int threads_to_merge(int allowed) const { return threads_for(work_ / 16, allowed); }
+  [[nodiscard]] int threads_to_merge(int allowed) const { return threads_for(work_ / 128, allowed); }
 
   /// Calls body(piece) once for each piece, on any of so many threads.
   template <class Body>
@@ -104,8 +104,12 @@ class schedule {
     result.part = static_cast<int>(number / tiles_of(current));
     result.parts = parts_of(current);
     const std::int64_t length = current.tokens.length;
-    result.begin = static_cast<int>(length * result.part / result.parts);
-    result.end = static_cast<int>(length * (result.part + 1) / result.parts);
+    // Cuts at multiples of 16 tokens keep AMX's tiles within pages.
+    const auto cut = [&](int part) {
+      return part == result.parts ? length : length * part / result.parts / 16 * 16;
+    };
+    result.begin = static_cast<int>(cut(result.part));
+    result.end = static_cast<int>(cut(result.part + 1));
 
     // Corrupt offsets can give two requests the same query tokens, so a running count could pass the end of a
     // workspace that is sized by the tokens.

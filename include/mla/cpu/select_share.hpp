@@ -177,7 +177,7 @@ class share_scorer {
   const select_args<Config>& args_;
   const select_memory& memory_;
   head_block* queries_;
-  instructions set_ = chosen_instructions();
+  instructions set_ = chosen_instructions().vectors;
   key_lookup lookup_{{args_.keys.pages, args_.keys.page_size}};
   std::array<float, 256> values_{};  // of each fp8 code
   std::array<float, std::size_t{tile_keys} * index_width> tile_{};

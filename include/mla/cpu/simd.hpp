@@ -1,13 +1,15 @@
-// The two kernels of the CPU back end, a matrix product and a softmax, for vectors of any width.
+// The kernels of the CPU's main loop, above all a matrix product and a softmax, for vectors of any width.
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 #include <utility>
 
+#include "mla/core/numbers.hpp"
 #include "mla/cpu/instructions.hpp"
 
 namespace mla::detail::host {
@@ -85,6 +87,41 @@ struct product {
 
 /// The `keep` of a product that only adds.
 inline constexpr lanes keep_all{{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
+
+/// to[i] = from[i] * factor, rounded to T. They may be the same array.
+template <class T, std::size_t Count>
+struct scale_values {
+  template <class Simd, class Factor>
+  [[gnu::always_inline]] static void run(const float* from, Factor factor, T* to) {
+    for (std::size_t i = 0; i < Count; ++i) to[i] = from_float<T>(static_cast<float>(from[i] * factor));
+  }
+};
+
+/// sums[i] += weight * values[i]
+template <std::size_t Count>
+struct add_weighted {
+  template <class Simd>
+  [[gnu::always_inline]] static void run(float* __restrict sums, float weight,
+                                         const float* __restrict values) {
+    for (std::size_t i = 0; i < Count; ++i) sums[i] += weight * values[i];
+  }
+};
+
+/// Turns scores into logits in base 2.
+template <bool Capped>
+struct scale_logits {
+  template <class Simd>
+  [[gnu::always_inline]] static void run(lanes* logits, std::size_t tokens, float factor,
+                                         [[maybe_unused]] float cap) {
+    for (std::size_t t = 0; t < tokens; ++t) {
+      for (float& logit : logits[t]) {
+        logit *= factor;
+        if constexpr (Capped) logit = cap * std::tanh(logit / cap);
+        logit *= log2_e;
+      }
+    }
+  }
+};
 
 /// A running softmax for each query row, in base 2.
 struct softmax_rows {
