@@ -21,13 +21,13 @@ namespace {
 using Gather = device_test;
 
 constexpr int pages = 5;
-constexpr int page_size = 3;
+constexpr int page_tokens = 3;
 constexpr int scales_offset = 20000;  // for MXFP4's, beyond any format's rows
 constexpr int gap = 16;               // values after each row of the output
 
 template <class Config>
 auto cache_in(const std::uint8_t* pool, const float* scale) {
-  auto cache = packed_cache<Config>(pool, pages, page_size, pool + scales_offset);
+  auto cache = packed_cache<Config>(pool, pages, page_tokens, pool + scales_offset);
   cache.scale = scale;
   return cache;
 }
@@ -64,7 +64,7 @@ void expect_gathered(int plain) {
       detail::oracle::describe(decode_args<Config>{.cache = cache_in<Config>(pool.host().data(), &scale)});
   for (std::size_t token = 0; token < slots.size(); ++token) {
     std::vector<double> expected(width, slots[token] == -1 ? 0 : nan);
-    if (slots[token] >= 0 && slots[token] < pages * page_size) read_row(stored, slots[token], expected);
+    if (slots[token] >= 0 && slots[token] < pages * page_tokens) read_row(stored, slots[token], expected);
     const Output* row = &out.host<Output>()[token * (width + gap)];
     for (int i = 0; i < width; ++i) {
       const float got = to_float(row[(i + width - plain) % width]);

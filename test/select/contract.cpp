@@ -133,6 +133,19 @@ TEST_P(Contract, NoRequestAndNoToken) {
 
 INSTANTIATE_TEST_SUITE_P(Indexer, Contract, all_configs(), config_name);
 
+using CorruptPageList = device_test;
+
+TEST_F(CorruptPageList, OffsetsOutsideTheIndicesMarkTheirRequest) {
+  problem call({.config = config::fnuz_32, .requests = {{200}, {30}, {100, 2}}});
+  for (const int offset : {-1, call.page_offsets()[2] - 1, 100000, INT_MAX, INT_MIN}) {
+    call.page_offsets()[3] = offset;
+    call.run();
+    EXPECT_TRUE(call.is_right()) << offset;
+    EXPECT_TRUE(!is_marked(call, 1) && is_marked(call, 2) && is_marked(call, 3)) << offset;
+    EXPECT_EQ(call.validate().request, 2) << offset;
+  }
+}
+
 using ShuffledKeys = device_test;
 
 TEST_F(ShuffledKeys, GiveTheBitsOfPlainOnes) {

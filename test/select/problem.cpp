@@ -269,6 +269,30 @@ void problem::run(int threads) {
   download();
 }
 
+void problem::run_in_large_pool(std::int64_t bytes) {
+  const auto first = static_cast<int>(bytes / page_stride_);
+  const auto shift_ids = [&](int pages) {
+    for (int i = 0; i < std::ssize(spec_.requests); ++i) {
+      for (std::int32_t& id : entries_of(i)) id += pages;
+    }
+  };
+  shift_ids(first);
+  upload();
+  shift_ids(-first);
+  const device_memory pool = allocate(count(first + pages_, page_stride_));
+  auto* start = static_cast<std::uint8_t*>(pool.get());
+  backend::copy(start + count(first, page_stride_), keys_.host().data(), keys_.size());
+  const backend::stream queue;
+  const status result = with_args(false, [&]<class Config>(select_args<Config> call) {
+    call.keys =
+        packed_index_keys<typename Config::keys>(start, first + pages_, spec_.page_size, page_stride_);
+    return entry_points<Config>::select(call, queue);
+  });
+  if (!result.ok()) throw std::runtime_error(result.message());
+  queue.synchronize();
+  download();
+}
+
 std::vector<std::int32_t> problem::positions(int token) {
   const std::span row =
       positions_.host<std::int32_t>().subspan(count(token, spec_.k + row_gap), count(spec_.k));

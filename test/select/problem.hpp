@@ -53,6 +53,7 @@ class problem {
   // The host's copies, which a test may change before upload().
   [[nodiscard]] std::span<std::int32_t> entries_of(int request);
   [[nodiscard]] std::span<std::int32_t> qo_indptr() { return qo_indptr_.host<std::int32_t>(); }
+  [[nodiscard]] std::span<std::int32_t> page_offsets() { return indptr_.host<std::int32_t>(); }
   /// A block table's lengths, or a page list's last_page_len.
   [[nodiscard]] std::span<std::int32_t> lengths() { return lengths_.host<std::int32_t>(); }
   /// Makes the scale of a key NaN.
@@ -68,7 +69,9 @@ class problem {
   [[nodiscard]] status enqueue(const backend::stream& queue);
   [[nodiscard]] status validate();
   void download();
-  /// All three, with the CPU on this many threads.
+  /// Uploads, selects and downloads, with the keys `bytes` into a pool that is too large to fill.
+  void run_in_large_pool(std::int64_t bytes);
+  /// Uploads, selects and downloads, with the CPU on this many threads.
   void run(int threads = 0);
 
   [[nodiscard]] std::vector<std::int32_t> positions(int token);

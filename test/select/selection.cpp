@@ -1,6 +1,7 @@
 // The scores and the positions against the reference, over shapes and kinds of data.
 #include <algorithm>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "select/problem.hpp"
@@ -71,7 +72,17 @@ TEST_P(Selection, RandomProblems) {
       wanted.requests.push_back(
           {random.between(0, random.pick({50, sized(1500, 6000, 30000)})), random.pick({0, 1, 2, 9})});
     }
-    EXPECT_TRUE(solves(wanted)) << "MLA_TEST_SEED=" << seed << " MLA_TEST_CASES=1";
+    if (random.one_in(3)) {
+      for (const request& one : wanted.requests) {
+        for (int i = 0; i < one.queries; ++i) wanted.visible.push_back(random.between(-1, one.length + 1));
+      }
+      wanted.visible.resize(wanted.visible.size() + static_cast<std::size_t>(wanted.padding));
+    }
+    problem call(wanted);
+    if (const std::span ids = call.entries_of(0); !ids.empty() && random.one_in(4))
+      ids[random.between(0, static_cast<int>(ids.size()) - 1)] = random.pick({-1, call.pages()});
+    call.run();
+    EXPECT_TRUE(call.is_right()) << "MLA_TEST_SEED=" << seed << " MLA_TEST_CASES=1";
   }
 }
 

@@ -6,8 +6,8 @@ if(NOT Boost_FOUND)
 endif()
 
 option(MLA_SIM_SANITIZERS "Also run the simulated kernels under AddressSanitizer and UBSan" ON)
-set(sanitized_configs_gfx942 fnuz_list mxfp4_table)
-set(sanitized_configs_gfx950 fn_q_fast v32_sparse)
+set(sanitized_configs_gfx942 fnuz_list mxfp4_table v4_positions)
+set(sanitized_configs_gfx950 fn_q_fast v32_sparse v41_sparse)
 
 # Optimised in every build type, and never instrumented: its memcpy calls are what a sanitizer checks.
 add_library(mla_sim_machine STATIC machine/matrix.cpp machine/memory.cpp machine/runtime.cpp machine/scheduler.cpp)
@@ -55,11 +55,9 @@ foreach(chip gfx942 gfx950)
   endif()
 
   if(MLA_SIM_SANITIZERS)
-    set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
     mla_add_suite(suite_${chip}_sanitized cpu SIMULATED CONFIGS ${sanitized_configs_${chip}})
     mla_simulate(suite_${chip}_sanitized ${chip})
-    target_compile_options(suite_${chip}_sanitized PRIVATE ${sanitize})
-    target_link_options(suite_${chip}_sanitized PRIVATE ${sanitize})
+    mla_sanitize(suite_${chip}_sanitized)
     mla_add_gtest(sim.sanitized.${chip} suite_${chip}_sanitized)
     set_tests_properties(sim.sanitized.${chip} PROPERTIES ENVIRONMENT "GTEST_FILTER=Brief.*:Corrupt*:Shapes.*")
   endif()

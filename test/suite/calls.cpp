@@ -130,29 +130,9 @@ TEST_P(Calls, BackToBackCallsShareOneWorkspace) {
   }
 }
 
-/// What the kernel before a decode is to copy, in order.
-struct late_writes {
-  std::deque<buffer> sources;
-  std::vector<backend::transfer> transfers;
-
-  /// It will write to the device what the host copy of `input` holds now.
-  void add(buffer& input) {
-    buffer& source = sources.emplace_back(input.size(), 0);
-    std::ranges::copy(input.host(), source.host().begin());
-    source.upload();
-    transfers.push_back({input.device(), source.device(), input.size()});
-  }
-};
-
-/// Runs a kernel that makes the transfers, and the decode right behind it.
 testing::AssertionResult decodes_right_after(problem& call, const std::vector<backend::transfer>& transfers) {
-  const backend::graph both(call.stream(), [&] {
-    backend::copy_slowly(transfers, call.stream());
-    EXPECT_TRUE(call.enqueue());
-  });
-  both.replay();
-  const testing::AssertionResult downloaded = call.download();
-  return downloaded ? call.is_right() : downloaded;
+  const testing::AssertionResult ran = run_after(call, transfers);
+  return ran ? call.is_right() : ran;
 }
 
 /// Zeros the values and these tables on the device, and enqueues a kernel that restores them, then the

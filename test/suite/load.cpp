@@ -13,14 +13,41 @@ namespace {
 
 MLA_SUITE(Load, environment_number("MLA_TEST_LOAD") == 1U);
 MLA_SUITE(LoadOfPages, environment_number("MLA_TEST_LOAD") == 1U && !c.sparse() && c.page_size == dynamic);
+MLA_SUITE(LoadOfTwoCaches, environment_number("MLA_TEST_LOAD") == 1U && c.extra_cache.has_value());
+
+/// With all that only some configs take: lists with lengths, a window, and a second cache.
+problem with_every_option(const config& kind, spec description) {
+  description.list_lengths = kind.sparse();
+  if (kind.any_mask) description.window = 1000;
+  problem call(kind, description);
+  if (kind.extra_cache) {
+    const int batch = static_cast<int>(description.lengths.size());
+    const int longest = std::min(std::ranges::max(description.lengths), 300);
+    call.add_extra({.lengths = random_lengths(batch, 0, longest), .page_size = 2, .list_lengths = true});
+  }
+  return call;
+}
+
+ints a_page_in_each_gib(const problem& pool) {
+  const std::int64_t page_bytes = pool.args.latent.outer_stride * pool.args.latent.element_bytes;
+  ints ids;
+  for (const int gib : range(0, pool.args.batch))
+    ids.push_back(static_cast<int>((std::int64_t{gib} << 30) / page_bytes));
+  return ids;
+}
 
 TEST_P(Load, PoolOver32GiB) {
-  problem far = make({.lengths = ints(34, 1)});
-  const std::int64_t page_bytes = far.args.latent.outer_stride * far.args.latent.element_bytes;
-  ints ids;
-  for (const int gib : range(0, 34)) ids.push_back(static_cast<int>((std::int64_t{gib} << 30) / page_bytes));
-  ASSERT_TRUE(run_in_large_pool(far, ids));
+  problem far = make({.lengths = ints(sized(6, 34, 34), 1)});
+  ASSERT_TRUE(run_in_large_pool(far, a_page_in_each_gib(far)));
   EXPECT_TRUE(far.is_right());
+}
+
+TEST_P(LoadOfTwoCaches, SecondPoolOver32GiB) {
+  const ints lengths(sized(6, 34, 34), 1);
+  problem both = make({.lengths = lengths});
+  problem& far = both.add_extra({.lengths = lengths});
+  ASSERT_TRUE(run_in_large_pool(both, a_page_in_each_gib(far), &far));
+  EXPECT_TRUE(both.is_right());
 }
 
 TEST_P(Load, OneRequestOfFourMillionTokens) {
@@ -53,18 +80,24 @@ TEST_P(LoadOfPages, TheLongestRequest) {
   ASSERT_EQ(config().call(entry::decode, args, call.stream()).message(), "success");
   ASSERT_TRUE(call.download());
   EXPECT_TRUE(has_result(call, 0, 2, std::log(length)));
+  if (!config().any_mask) return;
+  args.window = 3000;
+  ASSERT_EQ(config().call(entry::decode, args, call.stream()).message(), "success");
+  ASSERT_TRUE(call.download());
+  EXPECT_TRUE(has_result(call, 0, 2, std::log(args.window)));
 }
 
 TEST_P(Load, BatchOf65536) {
-  ints lengths = random_lengths(65536, 0, 8);
-  if (!config().sparse()) lengths[40000] = 50000;
-  EXPECT_TRUE(make({.lengths = lengths, .heads = 4, .page_size = 4}).decodes_right());
+  const int batch = sized(300, 65536, 65536);
+  ints lengths = random_lengths(batch, 0, 8);
+  if (!config().sparse()) lengths[batch * 5 / 8] = 50000;
+  EXPECT_TRUE(with_every_option(config(), {.lengths = lengths, .heads = 4, .page_size = 4}).decodes_right());
 }
 
 TEST_P(Load, HundredThousandReplaysWithChangingLengths) {
   // The graph steps through four sets of tables, each written by a kernel, and keeps each step's LSE.
   constexpr int steps = 4;
-  problem call = make({.lengths = ints(8, 1500)});
+  problem call = with_every_option(config(), {.lengths = ints(8, 1500)});
   const std::size_t lse_bytes = sizeof(float) * call.args.tokens * call.args.heads;
   std::vector<std::uint8_t> expected(steps * lse_bytes);
   buffer kept(expected.size(), 0);
@@ -105,8 +138,8 @@ TEST_P(Load, TwoThreadsOnTwoStreams) {
   std::deque<problem> calls;
   std::vector<std::vector<std::uint8_t>> alone;
   for (const int batch : {3, 40}) {
-    ASSERT_TRUE(
-        calls.emplace_back(config(), spec{.lengths = random_lengths(batch, 1, 3000)}).decodes_right());
+    ASSERT_TRUE(calls.emplace_back(with_every_option(config(), {.lengths = random_lengths(batch, 1, 3000)}))
+                    .decodes_right());
     alone.push_back(calls.back().bits());
     calls.back().upload();
   }
@@ -125,7 +158,7 @@ TEST_P(Load, TwoThreadsOnTwoStreams) {
 }
 
 TEST_P(Load, WhileAnotherKernelHoldsTheDevice) {
-  problem call = make({.lengths = {20000, 5, 700}});
+  problem call = with_every_option(config(), {.lengths = {20000, 5, 700}});
   ASSERT_TRUE(call.decodes_right());
   const std::vector<std::uint8_t> alone = call.bits();
 

@@ -2,6 +2,7 @@
 // MLA_TEST_SEED the seed of the first.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <sstream>
 
 #include "suite/suite.hpp"
@@ -63,6 +64,19 @@ void draw_extras(generator& random, const config& kind, spec& drawn) {
   if (drawn.causal && drawn.ranks == 1) drawn.window = random.pick({0, 1, 20, 128, 513});
 }
 
+/// For the same query tokens as the first.
+spec draw_second_cache(generator& random, const spec& first) {
+  spec drawn{.queries = first.queries, .each_queries = first.each_queries, .padding = first.padding};
+  const int longest = std::ranges::max(first.lengths) + 3;
+  for (std::size_t request = 0; request < first.lengths.size(); ++request)
+    drawn.lengths.push_back(random.between(0, random.pick({0, 2, longest, longest})));
+  drawn.page_size = random.pick({1, 2, 7, 64});
+  drawn.holes = random.pick({0, 1, 50});
+  drawn.list_lengths = random.one_in(2);
+  drawn.layout = static_cast<layout>(random.between(0, static_cast<int>(layout::reversed)));
+  return drawn;
+}
+
 /// A request's first or last token outweighs each of the others by about e^gap, and they alone make up 128
 /// columns.
 void draw_faint_tail(generator& random, spec& drawn) {
@@ -111,6 +125,17 @@ std::string how_to_repeat(const config& kind, std::uint64_t seed, const spec& dr
   return text.str();
 }
 
+/// Decodes in a graph, right behind a kernel that writes its tables. Under dependent launch the two overlap.
+testing::AssertionResult run_behind_its_tables(problem& call) {
+  call.upload();
+  late_writes writes;
+  for (buffer& table : call.tables()) {
+    writes.add(table);
+    backend::fill(table.device(), 0, table.size());
+  }
+  return run_after(call, writes.transfers);
+}
+
 TEST_P(Properties, RandomProblemsAreRightAndKeepTheInvariants) {
   const std::uint64_t first = environment_number("MLA_TEST_SEED").value_or(0);
   const std::uint64_t cases = environment_number("MLA_TEST_CASES").value_or(sized(6, 12, 24));
@@ -126,20 +151,28 @@ TEST_P(Properties, RandomProblemsAreRightAndKeepTheInvariants) {
     const lse_base base = random.pick({lse_base::e, lse_base::two});
     const std::string repeat = how_to_repeat(config(), seed, drawn);
 
+    std::optional<spec> second;
+    if (config().extra_cache && !random.one_in(4)) second = draw_second_cache(random, drawn);
+
     problem decoded = make(drawn);
+    if (second) decoded.add_extra(*second);
     decoded.args.lse_base = base;
     ASSERT_TRUE(decoded.decodes_right()) << repeat;
     ASSERT_TRUE(decoded.enqueue(entry::validate)) << repeat;
     if (!config().sparse() && !drawn.edit_row && random.one_in(8)) {
       ASSERT_TRUE(shards_merge_into_the_whole(config(), drawn, random.between(2, 4))) << repeat;
     }
-    if (decoded.args.tokens == 0 || !random.one_in(4)) continue;
+    if (decoded.args.tokens == 0 || !random.one_in(3)) continue;
 
     ++drawn.page_seed;
     drawn.zero_unused = true;
     problem reordered = make(drawn);
+    if (second) {
+      ++second->page_seed;
+      reordered.add_extra(*second);
+    }
     reordered.args.lse_base = base;
-    ASSERT_TRUE(reordered.run()) << repeat;
+    ASSERT_TRUE(run_behind_its_tables(reordered)) << repeat;
     ASSERT_TRUE(same_bits(decoded.bits(), reordered.bits())) << repeat;
   }
 }

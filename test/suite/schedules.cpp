@@ -28,6 +28,16 @@ TEST_P(Brief, CutRequests) {
                   .decodes_right());
 }
 
+TEST_P(Brief, WhatOnlySomeConfigsTake) {
+  problem call = make({.lengths = {150, 0, 33},
+                       .queries = {2, 1, 1},
+                       .window = config().any_mask ? 100 : 0,
+                       .list_lengths = config().sparse()});
+  if (config().extra_cache)
+    call.add_extra({.lengths = {70, 9, 0}, .queries = {2, 1, 1}, .page_size = 2, .list_lengths = true});
+  EXPECT_TRUE(call.decodes_right());
+}
+
 TEST_P(Brief, LongPiecesOneAfterAnother) {
   ints lengths(machine().compute_units + 2, 0);
   lengths.front() = lengths[1] = lengths.back() = config().sparse() ? 70 : 600;

@@ -50,39 +50,59 @@ testing::AssertionResult has_result(const problem& decoded, int token, double va
   return testing::AssertionSuccess();
 }
 
-testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids) {
-  const bool positions = small.config().positions();
-  const std::span<std::int32_t> moved = positions ? small.page_ids : small.entries;
+testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids, problem* second) {
+  problem& cache = second == nullptr ? small : *second;
+  const bool positions = cache.config().positions();
+  const std::span<std::int32_t> moved = positions ? cache.page_ids : cache.entries;
   const std::vector<std::int32_t> entries(moved.begin(), moved.end());
   for (int request = 0; request < std::ssize(ids); ++request) {
-    moved[positions ? small.page_index(request, 0) : small.entry_index(request, 0)] =
-        ids[request] * (small.config().paging == table::top_k ? small.args.page_size : 1);
+    moved[positions ? cache.page_index(request, 0) : cache.entry_index(request, 0)] =
+        ids[request] * (cache.config().paging == table::top_k ? cache.args.page_size : 1);
   }
   small.upload();
   std::ranges::copy(entries, moved.begin());
 
   arguments args = small.on_device();
-  args.pages = std::ranges::max(ids) + 1;
+  const int pages = (second == nullptr ? args.pages : args.extra.pages) = std::ranges::max(ids) + 1;
+  plane* latent = second == nullptr ? &args.latent : &args.extra.latent;
+  plane* rope = second == nullptr ? &args.rope : &args.extra.rope;
+  plane* scales = second == nullptr ? &args.block_scales : &args.extra.block_scales;
   std::vector<device_memory> pools;
   const auto move = [&](const plane& host, std::initializer_list<plane*> parts) {
     const std::int64_t page_bytes = host.outer_stride * host.element_bytes;
-    auto* pool = static_cast<std::uint8_t*>(pools.emplace_back(allocate(args.pages * page_bytes)).get());
+    auto* pool = static_cast<std::uint8_t*>(pools.emplace_back(allocate(pages * page_bytes)).get());
     for (int request = 0; request < std::ssize(ids); ++request) {
-      backend::copy(pool + (ids[request] * page_bytes), small.row(host, request, 0), page_bytes);
+      backend::copy(pool + (ids[request] * page_bytes), cache.row(host, request, 0), page_bytes);
     }
     const std::uint8_t* first = (*parts.begin())->row(0, 0);
     for (plane* part : parts) {
       if (part->data != nullptr) part->data = pool + (part->row(0, 0) - first);
     }
   };
-  if (small.config().cache_row.scales_apart) {
-    move(small.args.latent, {&args.latent, &args.rope});
-    move(small.args.block_scales, {&args.block_scales});
+  if (cache.config().cache_row.scales_apart) {
+    move(cache.args.latent, {latent, rope});
+    move(cache.args.block_scales, {scales});
   } else {
-    move(small.args.latent, {&args.latent, &args.rope, &args.block_scales});
+    move(cache.args.latent, {latent, rope, scales});
   }
   const status result = small.config().call(entry::decode, args, small.stream());
   return result.ok() ? small.download() : testing::AssertionFailure() << result.message();
+}
+
+void late_writes::add(buffer& input) {
+  buffer& source = sources.emplace_back(input.size(), 0);
+  std::ranges::copy(input.host(), source.host().begin());
+  source.upload();
+  transfers.push_back({input.device(), source.device(), input.size()});
+}
+
+testing::AssertionResult run_after(problem& call, const std::vector<backend::transfer>& transfers) {
+  const backend::graph both(call.stream(), [&] {
+    backend::copy_slowly(transfers, call.stream());
+    EXPECT_TRUE(call.enqueue());
+  });
+  both.replay();
+  return call.download();
 }
 
 testing::AssertionResult shards_merge_into_the_whole(const config& kind, spec description, int ranks) {

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <deque>
 #include <functional>
 #include <ostream>
 #include <string>
@@ -45,8 +46,22 @@ class config_test : public device_test, public testing::WithParamInterface<const
 testing::AssertionResult has_result(const problem& decoded, int token, double value, double lse);
 
 /// Decodes with request r's page moved to page ids[r] of a pool that is too large to fill, and downloads the
-/// result. The problem is packed, and each of its requests has one query token and one cached token.
-testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids);
+/// result. The problem is packed, and each of its requests has one query token and one cached token. With
+/// `second`, which add_extra() returned, it is that cache's pages that move.
+testing::AssertionResult run_in_large_pool(problem& small, const std::vector<int>& ids,
+                                           problem* second = nullptr);
+
+/// What the kernel before a decode is to copy, in order.
+struct late_writes {
+  std::deque<buffer> sources;
+  std::vector<backend::transfer> transfers;
+
+  /// It will write to the device what the host copy of `input` holds now.
+  void add(buffer& input);
+};
+
+/// Runs a kernel that makes the transfers and the decode right behind it, and downloads the result.
+testing::AssertionResult run_after(problem& call, const std::vector<backend::transfer>& transfers);
 
 /// Decodes a dense problem of N(0,1) values whole and on each of `ranks` shards, and joins those by their
 /// LSE.

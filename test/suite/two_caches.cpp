@@ -9,6 +9,7 @@ namespace mla::test {
 namespace {
 
 MLA_SUITE(TwoCaches, c.extra_cache.has_value());
+MLA_SUITE(CorruptSecondCache, c.extra_cache.has_value());
 MLA_SUITE(TwoScaledCaches, c.extra_cache.has_value() && c.block_scaled());
 
 TEST_P(TwoCaches, ListsMeetAnywhereInATile) {
@@ -82,7 +83,7 @@ TEST_P(TwoCaches, ARequestHasTheSameBitsInAnyBatch) {
   EXPECT_TRUE(same_bits(alone.bits(), crowded.bits(0, 1)));
 }
 
-TEST_P(TwoCaches, CorruptionInTheSecondIsContainedAndNamed) {
+TEST_P(CorruptSecondCache, IsContainedAndNamed) {
   // The first pool is the larger, so it holds the slot that the second does not.
   problem both = make({.lengths = {200, 5, 9}, .finite_outputs = true});
   problem& extra = both.add_extra({.lengths = {3, 20, 7}, .page_size = 2, .list_lengths = true});
@@ -102,6 +103,22 @@ TEST_P(TwoCaches, CorruptionInTheSecondIsContainedAndNamed) {
     extra.lengths[1] = value;
     expect_contained("extra.pages.lengths[1] of request 1: must be from 0 to pages.k");
   }
+}
+
+TEST_P(CorruptSecondCache, DoesNotHideCorruptionInTheFirst) {
+  // The second pool is the larger, so it holds the slot that the first does not.
+  problem both = make({.lengths = {3, 20, 7}, .list_lengths = true, .finite_outputs = true});
+  both.add_extra({.lengths = {600, 5, 9}});
+  const std::size_t index = both.entry_index(1, 17);
+  both.entries[index] = both.args.pages * both.args.page_size;
+  EXPECT_TRUE(both.decodes_right());
+  EXPECT_TRUE(std::isnan(both.out(1, 0, 0)));
+
+  // A length that the two lists would have room for together.
+  both.entries[index] = -1;
+  both.lengths[2] = both.args.top_k.k + 1;
+  EXPECT_TRUE(both.decodes_right());
+  EXPECT_TRUE(std::isnan(both.out(2, 0, 0)));
 }
 
 TEST_P(TwoCaches, BadArgumentsAreRefusedByName) {
