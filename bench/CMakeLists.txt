@@ -25,6 +25,9 @@ target_link_libraries(bench_main PUBLIC mla::mla benchmark::benchmark PRIVATE ml
 set_target_properties(bench_main PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 foreach(backend IN LISTS MLA_BACKENDS)
+  if(backend IN_LIST MLA_ABSENT_GPUS AND NOT MLA_COMPILE_CHECKS)
+    continue()
+  endif()
   add_library(bench_measure_${backend} OBJECT)
   mla_add_sources(bench_measure_${backend} ${backend} measure.cpp)
   target_link_libraries(bench_measure_${backend} PUBLIC bench_main PRIVATE mla_warnings)

@@ -1,6 +1,7 @@
 # Builds one C++ source for any back end. A backend is cpu, cuda or hip.
 option(MLA_WERROR "Treat warnings in this project's own programs as errors" OFF)
 set(MLA_ABSENT_GPUS "" CACHE STRING "Back ends that nothing here can run: of their kernels, fewer are compiled")
+option(MLA_COMPILE_CHECKS "Also compile each header alone, and the benchmarks and an example for absent GPUs" ON)
 
 # Link a target of this project to mla_warnings.
 add_library(mla_warnings INTERFACE)

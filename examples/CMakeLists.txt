@@ -5,8 +5,8 @@ foreach(backend IN LISTS MLA_BACKENDS)
   endif()
   foreach(example IN LISTS examples)
     mla_add_program(${example}_${backend} ${backend} ${example}.cpp)
-    if(backend IN_LIST MLA_ABSENT_GPUS AND NOT example STREQUAL "minimal")
-      # test/compile parses it, and the audits compile its kernels.
+    if(backend IN_LIST MLA_ABSENT_GPUS AND NOT (MLA_COMPILE_CHECKS AND example STREQUAL "minimal"))
+      # test/compile parses these but for minimal.cpp, and the audits compile their kernels.
       set_target_properties(${example}_${backend} PROPERTIES EXCLUDE_FROM_ALL ON)
     elseif(example STREQUAL "decode")
       foreach(format bf16 fp8 fp8_fnuz mxfp4)

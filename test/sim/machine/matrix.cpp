@@ -102,11 +102,17 @@ std::size_t index_of(number type) { return static_cast<std::size_t>(type); }
   return made;
 }
 
-const number_tables& tables() {
+[[gnu::noinline]] const number_tables& remade_tables() {
+  static number_tables current;
+  return current = make_tables();
+}
+
+[[gnu::always_inline]] inline const number_tables& tables() {
   static const bool& wrong_bias = settings().defects.wrong_fp8_bias;
-  static number_tables current = make_tables();
-  if (current.wrong_bias != wrong_bias) current = make_tables();
-  return current;
+  static const number_tables* current = nullptr;
+  if (current == nullptr || current->wrong_bias != wrong_bias) [[unlikely]]
+    current = &remade_tables();
+  return *current;
 }
 
 using operand = std::array<std::array<float, 16>, max_k>;  // [k][row of A, or column of B]

@@ -30,8 +30,7 @@ inline std::uint32_t encode_pair(number type, float low, float high) {
 template <class Registers>
 vec<float, 4> mfma(int k, number type, const Registers& a, const Registers& b, vec<float, 4> sum) {
   const float* product = multiply(k, type, gather("v_mfma", std::array{a, b}));
-  for (int r = 0; r < 4; ++r) sum[r] += product[r];
-  return sum;
+  return {sum[0] + product[0], sum[1] + product[1], sum[2] + product[2], sum[3] + product[3]};
 }
 
 }  // namespace mla::sim
