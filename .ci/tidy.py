@@ -81,12 +81,14 @@ def choose_units(build: Path) -> list[Unit]:
         extra("test/audit/automatic_kernels.hip", [*device["gfx950"], *probe]),
         extra("test/compile/seams.cpp", simulator),
         extra("test/support/own_format.hpp", ["-xc++-header", *HOST, f"-I{ROOT}/test"]),
+        extra("test/host/stand_in/mla/arch/x86/amx.hpp", ["-xc++-header", *HOST]),
         extra("test/sim/probe/instance.cpp", [*simulator, *probe]),
         extra("test/sim/probe/main.cpp", simulator),
         extra("test/packaging/consumer/main.cpp", HOST),
         extra("test/compile/impossible.cpp", HOST),
         extra("test/docs/given.hpp", ["-xc++-header", *simulator]),
         extra("test/surface/gpu.cpp", simulator),
+        extra("test/surface/gpu_blocks.cpp", simulator),
         extra("test/surface/tiles.cpp", simulator),
     ]
     for unit in built:

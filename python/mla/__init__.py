@@ -11,7 +11,7 @@ from mla._jit import include_dir
 from mla._select import IndexKeys, select_tokens
 from mla._views import BlockTable, Cache, ContextShard, PageList, Rotary, Tile, TopK
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockTable",

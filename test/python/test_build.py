@@ -1,6 +1,7 @@
 """Packaging, compilation on first use, and builds ahead of time."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import re
@@ -44,6 +45,15 @@ def use_compiler(monkeypatch, folder, first_step):
 def test_the_version_is_that_of_the_headers():
     header = Path(mla.include_dir(), "mla", "version.hpp").read_text()
     assert mla.__version__ == ".".join(re.findall(r"#define MLA_VERSION_[A-Z]+ (\d+)", header))
+
+
+def test_the_pairs_of_caches_that_share_a_kernel_are_those_of_the_headers():
+    formats = ("bf16", "fp16", "fp8_e4m3fn", "fp8_e4m3fnuz", "mxfp4", "ds_v32", "ds_v4", "ds_v4_fnuz", "ds_v41")
+    source = '#include "mla/check/decode.hpp"\nusing namespace mla;\n'
+    for cache, extra in itertools.product((*formats, "ds_v41_fp4"), repeat=2):
+        source += f"static_assert(detail::joins<{cache}, {extra}> == {int(_configs.joins('bf16', cache, extra))});\n"
+    command = ["c++", "-std=c++20", "-fsyntax-only", f"-I{mla.include_dir()}", "-xc++", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
 
 
 def test_a_wheel_made_from_the_sdist_works_outside_the_checkout_with_an_unwritable_home(root, tmp_path):

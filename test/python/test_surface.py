@@ -111,6 +111,9 @@ SIGNATURES |= {
 SIGNATURES |= {
     "mla:quantize_output": lambda input, rotary, *, groups=1, block=128, dtype=torch.float8_e4m3fn, out=None: ...,
 }
+SIGNATURES |= {
+    "mla._views:Tile": lambda tokens=0, rows=0, waves=0, stages=0, non_temporal=0: ...,
+}
 TRTLLM = ("trtllm_batch_decode_with_kv_cache_mla", "trtllm_batch_decode_sparse_mla_dsv4")
 DROP_INS["aiter.mla"] += ("get_meta_param", "mla_prefill_fwd", "mla_decode_fwd_v4_nm", "mla_decode_fwd_v4_nm_ps")
 DROP_INS["flash_mla"] += ("flash_mla_sparse_fwd", "flash_mla_with_kvcache_fp8")
@@ -157,6 +160,17 @@ def test_an_images_build_command_keeps_its_options():
         --precision fast --logit-cap --jobs 1"""
     configs = build._configs(build._parse(command.split()))
     assert [config.operation for config in configs] == ["decode", "merge", "append", "quantize"]
+
+
+def test_the_build_command_keeps_the_options_of_the_sparse_models():
+    command = """decode gather quantize_output --target cpu --cache ds_v41 --extra ds_v41_fp4 --query bf16
+        --paging top_k --rope 0"""
+    configs = build._configs(build._parse(command.split()))
+    assert {config.operation for config in configs} >= {"decode", "gather", "quantize_output"}
+    command = "select_tokens append_keys --target cpu --keys mxfp4 --index-heads 32 --paging block_table"
+    assert {config.operation for config in build._configs(build._parse(command.split()))} == set(command.split()[:2])
+    options = build._parse(["--target", "cpu", "--window", "--interleaved"])
+    assert (options.window, options.interleaved) == (True, True)
 
 
 def test_a_servers_build_command_keeps_its_options():

@@ -27,3 +27,6 @@ mla_add_sources(surface cpu models.cpp indexer.cpp)
 if("cuda" IN_LIST compilers)
   add_test(NAME surface.tiles COMMAND ${compiler_cuda} ${CMAKE_CURRENT_SOURCE_DIR}/tiles.cpp)
 endif()
+
+# The front end of one compiler is enough for names that both have.
+add_test(NAME surface.gpu_blocks COMMAND ${compiler_amd} ${CMAKE_CURRENT_SOURCE_DIR}/gpu_blocks.cpp)

@@ -7,12 +7,20 @@
 #include <cstring>
 #include <mla/mla.hpp>
 #include <mla/reference.hpp>
+#include <optional>
+#include <type_traits>
 #include <vector>
 
 namespace {
 
 static_assert(mla::index_width == 128 && mla::max_selected >= 4096 && mla::corrupt_position == -2);
 static_assert(mla::default_select_config::heads == 64 && mla::select_args<>{}.causal);
+static_assert(std::is_same_v<mla::select_args<>::query_type, mla::fp8_e4m3fn>);
+static_assert(mla::index_keys<mla::mxfp4>{.codes = {}, .scales = {}, .pages = 1, .page_size = 2}.page_size ==
+              2);
+static_assert(
+    std::is_convertible_v<mla::index_keys<mla::mxfp4, mla::access::write>, mla::index_keys<mla::mxfp4>>);
+static_assert(mla::reference::hopper_score_error >= mla::reference::fp32_score_error);
 
 template <class Keys>
 struct indexer_config : mla::default_select_config {
@@ -62,6 +70,13 @@ void expect(int key_bytes, int code_offset, std::uint8_t code, Scales scales) {
   EXPECT_EQ(scores, (std::array<float, 4>{0, 96, 0, 0}));
   EXPECT_EQ(positions, (std::array<std::int32_t, 2>{1, 3}));
   EXPECT_TRUE(mla::reference::judge(args, mla::reference::fp32_score_error).ok());
+
+  EXPECT_TRUE(mla::cpu::validate(args).ok());
+  const mla::reference::selection_verdict verdict = mla::reference::judge(args, 0);
+  EXPECT_TRUE(verdict.score_error == 0 && verdict.failure.empty());
+  const std::optional<std::vector<mla::reference::key_score>> exact = mla::reference::score_keys(args, 0);
+  const mla::reference::key_score best = exact ? exact->at(1) : mla::reference::key_score{};
+  EXPECT_TRUE(best.score == 96 && best.magnitude == 96 && best.rounding >= 0);
 }
 
 TEST(IndexerKeys, Fp8) {

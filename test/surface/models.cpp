@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mla/mla.hpp>
+#include <type_traits>
 #include <vector>
 
 namespace {
@@ -40,6 +41,11 @@ constexpr mla::quantize_output_args<mla::bf16, mla::fp8_e4m3fn> projected{
     .codes = {},
     .scales = {.data = nullptr, .token_stride = 1, .group_stride = 2, .block_stride = 3}};
 static_assert(projected.groups == 1 && projected.block == 128);
+static_assert(decltype(projected)::width == 512 && decltype(projected)::rotated_width == 64);
+static_assert(mla::group_scales{nullptr, 1, 2, 3}.block_stride == 3 && mla::group_scales{}.block_stride == 1);
+static_assert(std::is_same_v<decltype(mla::cpu::quantize_output(projected, 1)), mla::status>);
+static_assert(mla::tile{1, 2, 3, 4, true}.non_temporal && !mla::tile{}.non_temporal);
+static_assert(mla::merge_args<float>{.sinks = nullptr}.parts == 0 && MLA_VERSION >= 200);
 
 template <class Format>
 struct whole_rows : mla::default_config {

@@ -29,6 +29,8 @@ struct context_shard {
   int interleave = 1;  ///< tokens that go to a rank in one turn; see Config::shard_interleave
 };
 
+namespace detail {
+
 /// A second cache, with a list of its rows for each query token. One softmax spans the rows of both caches.
 template <class Format, class Paging>
 struct extra_rows {
@@ -38,6 +40,8 @@ struct extra_rows {
 
 template <class Paging>
 struct extra_rows<void, Paging> {};
+
+}  // namespace detail
 
 /// Pointers are in the memory of the back end that is called. The rows of q, out and the cache's latent and
 /// rope planes start on 16-byte boundaries.
@@ -77,7 +81,7 @@ struct decode_args {
   int window = 0;
 
   // Not [[no_unique_address]]: with that, nvcc 13.0 doubles the size of an empty one's struct on the device.
-  extra_rows<typename Config::extra_cache, typename Config::paging> extra{};
+  detail::extra_rows<typename Config::extra_cache, typename Config::paging> extra{};
 };
 
 namespace detail {
