@@ -49,6 +49,41 @@ TEST_P(NormalData, NegativeAndZeroScales) {
   EXPECT_TRUE(make({.lengths = {150, 20}, .each_queries = 2, .sm_scale = 0}).decodes_right());
 }
 
+/// The logit is the token's index times the step, in digits that every format holds.
+spec sloped_logits(int length, float step) {
+  spec sloped{.lengths = {length}, .splits = 1, .sm_scale = 16 * step, .logit_cap = 1e4F};
+  sloped.edit_query = [](int, int, int, std::span<float> values) {
+    std::ranges::fill(values, 0.0F);
+    for (int digit = 0; digit < 6; ++digit)
+      values[values.size() - 1 - digit] = std::ldexp(1.0F, (2 * digit) - 4);
+  };
+  sloped.edit_row = [](int, int token, std::span<float> values) {
+    for (int digit = 0; digit < 6; ++digit)
+      values[values.size() - 1 - digit] = static_cast<float>((token >> (2 * digit)) % 4);
+  };
+  return sloped;
+}
+
+TEST_P(FastPrecision, RisingLogitsRescaleWhatWasAdded) {
+  // The maximum is raised in every third tile, in every second, and in each.
+  for (const float step : {0.015F, 0.03F, 0.05F}) {
+    problem rising = make(sloped_logits(sized(300, 700, 700), step));
+    EXPECT_TRUE(rising.decodes_right()) << "step " << step;
+    EXPECT_LT(rising.errors().relative_error, 6e-2) << "step " << step;
+  }
+}
+
+TEST_P(FastPrecision, ALongSumOfValuesWithAMeanLosesNoTerms) {
+  // Sums of 14 bits would lose about half of each late term.
+  const auto shift = [](int, int, std::span<float> values) {
+    for (float& value : values) value += 1;
+  };
+  problem shifted =
+      make({.lengths = {sized(200, 8192, 8192)}, .splits = 1, .sm_scale = 0.001F, .edit_row = shift});
+  EXPECT_TRUE(shifted.decodes_right());
+  EXPECT_LT(shifted.errors().relative_error, 6e-2);
+}
+
 TEST_P(FastPrecision, ErrorCurve) {
   // --gtest_output=xml shows the errors. Above 0.1352, only finite results are promised.
   for (const float sm_scale :
@@ -99,21 +134,8 @@ TEST_P(HardData, AllLogitsFarFromZero) {
 }
 
 TEST_P(HardData, RisingAndFallingLogits) {
-  const int length = sized(300, 700, 3000);
   for (const float step : {0.002F, 0.05F, 1.0F, -0.05F}) {
-    // The logit is the token's index times the step, in digits that every format holds.
-    spec sloped{.lengths = {length}, .splits = 1, .sm_scale = step, .logit_cap = 1e4F};
-    sloped.edit_query = [](int, int, int, std::span<float> values) {
-      std::ranges::fill(values, 0.0F);
-      for (int digit = 0; digit < 6; ++digit)
-        values[values.size() - 1 - digit] = std::ldexp(1.0F, (2 * digit) - 4);
-    };
-    sloped.edit_row = [](int, int token, std::span<float> values) {
-      for (int digit = 0; digit < 6; ++digit)
-        values[values.size() - 1 - digit] = static_cast<float>((token >> (2 * digit)) % 4);
-    };
-    sloped.sm_scale *= 16;
-    EXPECT_TRUE(make(sloped).decodes_right()) << "step " << step;
+    EXPECT_TRUE(make(sloped_logits(sized(300, 700, 3000), step)).decodes_right()) << "step " << step;
   }
 }
 

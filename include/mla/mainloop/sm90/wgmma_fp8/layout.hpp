@@ -1,4 +1,4 @@
-// The lane layouts of the wgmma_fp8 loop, whose products have the cache as A and the query rows as B.
+// The lane layouts of the wgmma_fp8 loop, for products that have the cache as A and the query rows as B.
 #pragma once
 
 #include "mla/arch/nvidia/wgmma.hpp"

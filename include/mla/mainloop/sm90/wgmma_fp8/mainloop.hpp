@@ -160,14 +160,17 @@ struct roles {
                                     .cut = 6 * rows,
                                     .least_share = 2 * rows,
                                     .small_tokens = small_tokens};
+  /// The fast loop's code is short enough to be fetched beside the rows.
   static constexpr slow_start start = is_fast ? slow_start{} : slow_start{2, 2};
 
   template <class Storage, class Pieces, class Body>
   MLA_DEVICE static void run(Storage& shared, int /*wave*/, const Pieces& pieces, Body& body) {
     if constexpr (producer_registers != 0) arch::setmaxnreg_inc<((3 * 168) - producer_registers) / 2>();
-    follow<
-        std::conditional_t<is_fast, fast::consumer<Config, Storage, Rows>, consumer<Config, Storage, Rows>>>(
-        shared, pieces, body);
+    if constexpr (is_fast) {
+      follow<fast::consumer<Config, Storage, Rows>>(shared, pieces, body);
+    } else {
+      follow<consumer<Config, Storage, Rows>>(shared, pieces, body);
+    }
   }
 };
 

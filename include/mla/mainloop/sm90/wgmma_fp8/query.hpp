@@ -1,4 +1,4 @@
-// Makes q the B operand of the scores.
+// Makes q an operand of the scores.
 #pragma once
 
 #include <cstdint>
@@ -177,6 +177,7 @@ template <class Config, int Rows>
 MLA_DEVICE void copy_query(const decode_args<Config>& args, const piece& piece, unsigned char* operand) {
   using types = number_types<Config>;
   constexpr int block_bytes = query_part<Config, Rows>::block_bytes;
+  constexpr int blocks = types::latent_width / arch::block_row_bytes;
   constexpr int rows_at_once = consumer_waves * arch::wave_size / arch::block_chunks;
   const int thread = arch::fresh_thread();
   const int chunk = thread % arch::block_chunks;
@@ -186,17 +187,13 @@ MLA_DEVICE void copy_query(const decode_args<Config>& args, const piece& piece, 
     const int row = first + (thread / arch::block_chunks);
     const query_row place = query_row_of(args, piece, min(row, piece.rows - 1));
     const arch::shared_address to = arch::swizzled_address(arch::address_of(operand), row, chunk);
-    constexpr int blocks = types::latent_width / arch::block_row_bytes;
+    const auto* latent = args.q.latent.row(place.token, place.head) + byte;
     MLA_UNROLL
-    for (int block = 0; block < blocks; ++block) {
-      arch::cp_async_16(to + (block * block_bytes),
-                        args.q.latent.row(place.token, place.head) + (block * arch::block_row_bytes) + byte,
-                        true);
-    }
-    if (types::rope_width > 0) {
-      const bool in_row = byte < types::rope_width;
-      arch::cp_async_16(to + (blocks * block_bytes),
-                        args.q.rope.row(place.token, place.head) + (in_row ? byte : 0), in_row);
+    for (int block = 0; block < blocks; ++block)
+      arch::cp_async_16(to + (block * block_bytes), latent + (block * arch::block_row_bytes), true);
+    if constexpr (types::rope_width > 0) {
+      const auto* rope = args.q.rope.row(place.token, place.head) + (byte % types::rope_width);
+      arch::cp_async_16(to + (blocks * block_bytes), rope, byte < types::rope_width);
     }
   }
   arch::cp_async_commit();

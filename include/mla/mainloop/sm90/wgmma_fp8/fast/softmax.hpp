@@ -7,8 +7,8 @@
 
 namespace mla::detail::sm90::wgmma_fp8::fast {
 
-/// A row's weights, 16 tokens to a word: the upper row's, then the lower's. Within each 16, token i is
-/// followed by token i + 8, which is how both the scores and the transposed values come.
+/// A thread has a word of each 16 tokens for its upper row, and then one for its lower. Within the 16, token
+/// i is followed by token i + 8, which is how both the scores and the transposed values come.
 using tile_weights = arch::register_operand[2];
 
 /// Both warpgroups keep the same maxima. A thread's sums are those of its own weights.
