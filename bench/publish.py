@@ -64,13 +64,13 @@ def mean_of(rows: list[Times]) -> Times:
 
 
 def table(results: list[dict[str, Any]]) -> Iterator[str]:
-    """A line for each head count and workload, and a set of columns for each cache."""
+    """A line for each workload, and a set of columns for each cache."""
 
     def distinct(*fields: str) -> list[tuple[Any, ...]]:
         return list(dict.fromkeys(tuple(result[field] for field in fields) for result in results))
 
     def times(*names: object) -> Times:
-        return times_of([r for r in results if (r["heads"], r["group"], r["workload"], r["cache"]) == names])
+        return times_of([r for r in results if (r["rows"], r["group"], r["workload"], r["cache"]) == names])
 
     def cell(row: Times, name: str) -> str:
         time, ours = row[name], row["`mla`"]
@@ -81,34 +81,39 @@ def table(results: list[dict[str, Any]]) -> Iterator[str]:
     def with_mean(own: list[Line]) -> list[Line]:
         return [*own, ("*Geometric mean*", {cache: mean_of([row[cache] for _, row in own]) for cache in caches})]
 
-    caches, has_heads = [cache for (cache,) in distinct("cache")], len(distinct("heads")) > 1
+    caches, has_rows = [cache for (cache,) in distinct("cache")], len(distinct("rows")) > 1
     lines: list[Line] = []
-    for heads, group in distinct("heads", "group"):
-        names = [name for *of, name in distinct("heads", "group", "workload") if of == [heads, group]]
-        prefix = f"{heads}: " if has_heads else ""
-        own = [(prefix + name, {cache: times(heads, group, name, cache) for cache in caches}) for name in names]
+    for rows, group in distinct("rows", "group"):
+        names = [name for *of, name in distinct("rows", "group", "workload") if of == [rows, group]]
+        prefix = f"{rows}: " if has_rows else ""
+        own = [(prefix + name, {cache: times(rows, group, name, cache) for cache in caches}) for name in names]
         lines += with_mean(own) if group == "grid" else own
-    lines = with_mean(lines) if has_heads else lines
+    lines = with_mean(lines) if has_rows else lines
     columns = [(c, name) for c in caches for name in times_of([]) if any(row[c][name] for _, row in lines)]
-    yield f"| {'Heads: shape' if has_heads else 'Shape'} | {' | '.join(map(' '.join, columns))} |"
+    yield f"| {'Heads: shape' if has_rows else 'Shape'} | {' | '.join(map(' '.join, columns))} |"
     yield "|---|" + "--:|" * len(columns)
     for label, row in lines:
         yield f"| {label} | " + " | ".join(cell(row[cache], name) for cache, name in columns) + " |"
 
 
 def conditions(run: Run) -> tuple[object, ...]:
-    """Neighbouring runs that agree in these differ only in their heads and shapes, and share a table."""
+    """Neighbouring runs that agree in these differ only in their rows and shapes, and share a table."""
     kinds = list(dict.fromkeys((result["cache"], result["page_size"]) for result in run["results"]))
-    return (kinds, *(run.get(key) for key in ("device", "commit", "versions", "queries", *SETTINGS)))
+    return (kinds, *(run.get(key) for key in ("device", "commit", "versions", *SETTINGS)))
+
+
+def rows_of(run: Run) -> str:
+    """Its heads, times its query tokens if it has drafts."""
+    return f"{run['heads']}x{run['queries']}" if run.get("queries", 1) > 1 else str(run["heads"])
 
 
 def section(runs: list[Run]) -> Iterator[str]:
     """With a table for each page size."""
-    first, results = runs[0], [result | {"heads": run["heads"]} for run in runs for result in run["results"]]
+    first, results = runs[0], [result | {"rows": rows_of(run)} for run in runs for result in run["results"]]
     heads = sorted({run["heads"] for run in runs})
     title = [first["device"], f"{heads[0]} heads" if len(heads) == 1 else f"{heads[0]} to {heads[-1]} heads"]
     title += [text.format(first[key]) for key, text in SETTINGS.items() if first.get(key)]
-    title += [f"{first['queries']} query tokens"] if first.get("queries", 1) > 1 else []
+    title += [f"{first['queries']} query tokens"] if len(runs) == 1 and first.get("queries", 1) > 1 else []
     title += dict.fromkeys(KINDS[result["cache"]] for result in results if result["cache"] in KINDS)
     peers = dict.fromkeys(f"`{r['library']}`" for r in results if r["library"] != "mla" and r["microseconds"])
     versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
