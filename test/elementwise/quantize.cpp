@@ -85,6 +85,11 @@ TEST_F(Quantize, RoundsEveryHalfPrecisionValue) {
 TEST_F(Quantize, RoundsEveryTieToEven) {
   expect_static<float, fp8_e4m3fn>(values_and_ties(number::e4m3fn), 1.0F);
   expect_static<float, fp8_e4m3fnuz>(values_and_ties(number::e4m3fnuz), 1.0F);
+  for (const float scale : {7.0F, 41.0F}) {  // a float reciprocal of these moves ties
+    std::vector<float> values = values_and_ties(number::e4m3fn);
+    for (float& value : values) value *= scale;
+    expect_static<float, fp8_e4m3fn>(values, scale);
+  }
 }
 
 TEST_F(Quantize, BytesArePinned) {

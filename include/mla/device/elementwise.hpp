@@ -65,13 +65,14 @@ status quantize(const quantize_args<In, Out>& args, stream queue = nullptr) {
   return detail::arch::launch(detail::quantize_kernel<In, Out>, grid(2048), queue, args, searching);
 }
 
-/// One launch.
+/// One launch. It waits for the kernel before it in the ordinary way: on Hopper an overlap costs 0.5 us after
+/// a kernel that does not allow for it, as those that make a layer's new rows do not.
 template <class Config, class Input>
 status append(const append_args<Config, Input>& args, stream queue = nullptr) {
   if (const status checked = detail::check_arguments(args); !checked.ok() || args.tokens == 0) return checked;
   const int workgroups = detail::min(args.tokens, detail::max_workgroups);
   return detail::arch::launch(detail::append_kernel<Config, Input>,
-                              {workgroups, detail::append_threads<Config>, 0, true}, queue, args);
+                              {workgroups, detail::append_threads<Config>, 0, false}, queue, args);
 }
 
 /// One launch.
@@ -87,9 +88,10 @@ status gather(const gather_args<Config, Output>& args, stream queue = nullptr) {
 template <class In, class Out>
 status quantize_output(const quantize_output_args<In, Out>& args, stream queue = nullptr) {
   if (const status checked = detail::check_arguments(args); !checked.ok() || args.tokens == 0) return checked;
-  return detail::arch::launch(detail::quantize_output_kernel<In, Out>,
-                              detail::octet_grid(detail::octet_count(args), detail::max_workgroups), queue,
-                              args);
+  const int workgroups = detail::ceil_div(args.tokens * args.heads, detail::output_workgroup_rows);
+  return detail::arch::launch(
+      detail::quantize_output_kernel<In, Out>,
+      {detail::min(workgroups, detail::max_workgroups), detail::elementwise_threads, 0, true}, queue, args);
 }
 
 /// One launch.

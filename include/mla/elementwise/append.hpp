@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "mla/arch/convert.hpp"
 #include "mla/core/append_args.hpp"
 #include "mla/elementwise/octet.hpp"
 #include "mla/elementwise/rotate.hpp"
@@ -15,11 +16,15 @@ namespace mla::detail {
 template <class Config, class Input>
 MLA_HOST_DEVICE octet new_octet(const append_args<Config, Input>& args, int token, int column) {
   constexpr int plain_width = row_layout<Config>::plain_width;
-  const octet values = column < plain_width
-                           ? load_octet(args.latent.row(token) + column)
-                           : rotated<row_layout<Config>::rotated_width>(
-                                 args.rotary, token, args.rope.row(token), column - plain_width);
-  return args.cache.scale == nullptr ? values : divided(values, *args.cache.scale);
+  const bool plain = column < plain_width;
+  const Input* row = plain ? args.latent.row(token) : args.rope.row(token);
+  const int first = plain ? column : column - plain_width;
+  const float scale = args.cache.scale == nullptr ? 1.0F : *args.cache.scale;
+  octet values = load_octet(row + first);
+  if (!plain && args.rotary.pairing != rope_pairing::none) {
+    values = rotated<row_layout<Config>::rotated_width>(values, args.rotary, token, row, first);
+  }
+  return scale == 1.0F ? values : divided(values, scale);
 }
 
 /// `largest` is the block's magnitude, and means nothing in a format without block scales.
@@ -44,10 +49,9 @@ MLA_HOST_DEVICE void append_octet(const append_args<Config, Input>& args, row_lo
     }
   }
   if (column < Config::latent) {
-    element<typename layout::latent_type>::write(args.cache.latent.row(row.page, row.offset), column, values);
+    arch::write_octet(args.cache.latent.row(row.page, row.offset), column, values);
   } else {
-    element<typename layout::rope_type>::write(args.cache.rope.row(row.page, row.offset),
-                                               column - Config::latent, values);
+    arch::write_octet(args.cache.rope.row(row.page, row.offset), column - Config::latent, values);
   }
 }
 

@@ -25,11 +25,16 @@ MLA_HOST_DEVICE octet times(octet values, float factor) {
   return values;
 }
 
-/// A true division: a product with the reciprocal rounds some ties the other way. Zero stays zero even if the
-/// scale is.
+/// Zero stays zero even if the scale is. A product with a float reciprocal would round some ties the wrong
+/// way, and a GPU does eight divisions one after the other, since each has a branch. In double the product is
+/// off by 2^-52 at most, and a quotient of floats is never that near to halfway between two normal floats.
 MLA_HOST_DEVICE octet divided(octet values, float scale) {
+  const double reciprocal = 1.0 / scale;
   MLA_UNROLL
-  for (int i = 0; i < 8; ++i) values[i] = values[i] == 0.0F ? values[i] : values[i] / scale;
+  for (int i = 0; i < 8; ++i) {
+    const auto quotient = static_cast<float>(values[i] * reciprocal);
+    values[i] = values[i] == 0.0F ? values[i] : quotient;
+  }
   return values;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "mla/arch/convert.hpp"
 #include "mla/core/quantize_args.hpp"
 #include "mla/elementwise/octet.hpp"
 #include "mla/format/fp8.hpp"
@@ -47,7 +48,7 @@ MLA_HOST_DEVICE void quantize_octet(const quantize_args<In, Out>& args, std::int
   const octet values = divided(input_octet(args, index), scale);
   Out* first = args.output + (index * 8);
   if (is_whole_octet(args.output, args.count, index)) {
-    store_octet(first, values);
+    arch::write_octet(first, 0, values);
     return;
   }
   MLA_UNROLL

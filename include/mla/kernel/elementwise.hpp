@@ -1,4 +1,4 @@
-// The kernels of quantize, append, gather and merge. Each may start while the kernel before it ends.
+// The kernels of quantize, append, gather and merge. Each lets the next kernel start before it ends.
 #pragma once
 
 #include <cstdint>
@@ -112,20 +112,21 @@ MLA_DEVICE float magnitude_of_block(const append_args<Config, Input>& args, int 
   }
 }
 
-/// A workgroup writes one token at a time.
+/// A workgroup writes one token at a time. A decode step waits for all of this, so the slot, the values and
+/// the scale are fetched in one round trip, whatever the slot turns out to be.
 template <class Config, class Input>
 MLA_KERNEL(launch_bound<append_threads<Config>>, 1) void append_kernel(
     const append_args<Config, Input> parameter) {
   follow_previous_kernel();
-  const int column = arch::thread_index() * 8;
-  const bool active = column < row_layout<Config>::key_width;
   for (int token = arch::workgroup_index(); token < parameter.tokens; token += arch::workgroup_count()) {
     const auto& args = arch::reread_parameter(parameter, 0);
-    const row_location row = locate_slot<Config>(args.cache, args.slots[token]);
-    if (row.state != row_state::present) continue;
-    const octet values = active ? new_octet(args, token, column) : octet{};
+    const int column = arch::fresh_thread() * 8;
+    const bool active = column < row_layout<Config>::key_width;
+    const std::int64_t slot = args.slots[token];
+    const octet values = new_octet(args, token, active ? column : 0);
     const float largest = magnitude_of_block(args, token, values);
-    if (active) append_octet(args, row, column, values, largest);
+    const row_location row = locate_slot<Config>(args.cache, slot);
+    if (active && row.state == row_state::present) append_octet(args, row, column, values, largest);
   }
 }
 
