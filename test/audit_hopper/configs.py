@@ -47,7 +47,7 @@ EXAMPLES = {"fused_kernel": "fused_"}
 
 def source(members: str) -> str:
     return (
-        '#include "mla/mla.hpp"\n'
+        '#include "mla/device/decode.hpp"\n'
         f"namespace mla {{ struct audited : default_config {{ {members} }}; }}\n"
         "template mla::status mla::decode(const decode_args<audited>&, stream);\n"
     )

@@ -25,6 +25,9 @@ def _quick_builds(tmp_path_factory):
 
     They get a cache of their own. A build from other headers than the checkout's, as a wheel's is, keeps its flags.
     """
+    if torch.cuda.is_available():
+        yield
+        return
     folder, compiler = tmp_path_factory.mktemp("compiler"), os.environ.get("CXX") or "c++"
     headers = ("algorithm", "array", "atomic", "cmath", "optional", "span", "string", "thread", "vector")
     (standard := folder / "standard.hpp").write_text("".join(f"#include <{name}>\n" for name in headers))
