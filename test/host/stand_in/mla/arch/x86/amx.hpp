@@ -15,7 +15,7 @@
 
 namespace mla::detail::host::amx {
 
-using tile = std::array<std::array<std::uint32_t, 16>, 16>;
+struct alignas(64) tile : std::array<std::array<std::uint32_t, 16>, 16> {};
 inline thread_local std::optional<std::array<tile, 8>> tiles;
 
 template <int Tile>
@@ -45,7 +45,7 @@ void store(void* rows, std::ptrdiff_t stride) {
     std::memcpy(static_cast<char*>(rows) + (row * stride), &tile_number<Tile>()[row], 64);
 }
 
-using four_words = std::uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
+using four_words = std::uint32_t __attribute__((vector_size(16), may_alias));
 using four_floats = float __attribute__((vector_size(16)));
 
 /// Subnormals become 0.
