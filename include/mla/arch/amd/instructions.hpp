@@ -104,10 +104,12 @@ MLA_DEVICE void prefetch_parameters() {
   if constexpr (inlining) {
     using in_constant = __attribute__((address_space(4))) const std::uint32_t*;
     auto* parameters = (in_constant)__builtin_amdgcn_kernarg_segment_ptr();  // NOLINT(*-cast*): as above
-    std::uint32_t mixed = 0;
+    std::uint32_t first_words[(Bytes + 63) / 64];
     MLA_UNROLL
-    for (std::size_t byte = 0; byte < Bytes; byte += 64) mixed |= parameters[byte / 4];
-    asm volatile("" ::"s"(mixed));
+    for (std::size_t byte = 0; byte < Bytes; byte += 64) first_words[byte / 64] = parameters[byte / 4];
+    __builtin_amdgcn_sched_barrier(0);
+    MLA_UNROLL
+    for (const std::uint32_t word : first_words) asm volatile("" ::"s"(word));
   }
 }
 
@@ -251,6 +253,11 @@ MLA_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 MLA_DEVICE float log2(float x) { return __builtin_amdgcn_logf(x); }
 MLA_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
+/// v_pk_mul_f32
+MLA_DEVICE vec<float, 2> multiply_pair(vec<float, 2> pair, float factor) {
+  return detail::bit_cast<vec<float, 2>>(as_native<float, 2>(pair) * factor);
+}
+
 /// v_perm_b32: each byte of `selector`, 0 to 7, picks a byte of `low` (0 to 3) or of `high`.
 MLA_DEVICE std::uint32_t permute_bytes(std::uint32_t high, std::uint32_t low, std::uint32_t selector) {
   return __builtin_amdgcn_perm(high, low, selector);
@@ -335,14 +342,18 @@ MLA_DEVICE void await_sums(vec<vec<float, 4>, N>& sums) {
 
 // ---- gfx950 alone. Other passes see only the declarations: compilers before ROCm 7 lack the builtins.
 
-/// v_cvt_scalef32_pk_bf16_fp8 or its fp16 twin, at scale 1: the two fp8 in half `Half` of `word`.
-template <half_float T, int Half>
-MLA_DEVICE std::uint32_t fp8_to_halves(std::uint32_t word);
-
-/// v_cvt_scalef32_pk_bf16_fp4: the two fp4 in byte `Byte` of `word`, low nibble first, times 2^(e - 127) for
+/// v_cvt_scalef32_pk_bf16_fp8 or its fp16 twin: the two fp8 in half `Half` of `word`, times 2^(e - 127) for
 /// the exponent field e of `scale`.
+template <half_float T, int Half>
+MLA_DEVICE std::uint32_t fp8_to_halves(std::uint32_t word, float scale);
+
+/// v_cvt_scalef32_pk_bf16_fp4: the two fp4 in byte `Byte` of `word`, low nibble first, scaled likewise.
 template <int Byte>
 MLA_DEVICE std::uint32_t fp4_to_bf16(std::uint32_t word, float scale);
+
+/// v_cvt_scalef32_pk_f32_fp4: the same as floats.
+template <int Byte>
+MLA_DEVICE vec<float, 2> fp4_to_floats(std::uint32_t word, float scale);
 
 /// ds_read_b64_tr_b16 or _b8. Each lane fetches 8 bytes. Those of 16 lanes, end to end, are rows of 16
 /// values, and lane c gets column c.
@@ -364,17 +375,22 @@ MLA_DEVICE vec<float, 16> mfma_32x32x64(words<8> a, words<8> b, vec<float, 16> s
 #ifdef __gfx950__
 
 template <half_float T, int Half>
-MLA_DEVICE std::uint32_t fp8_to_halves(std::uint32_t word) {
+MLA_DEVICE std::uint32_t fp8_to_halves(std::uint32_t word, float scale) {
   if constexpr (std::is_same_v<T, bf16>) {
-    return detail::bit_cast<std::uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1.0F, Half == 1));
+    return detail::bit_cast<std::uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, scale, Half == 1));
   } else {
-    return detail::bit_cast<std::uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1.0F, Half == 1));
+    return detail::bit_cast<std::uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, scale, Half == 1));
   }
 }
 
 template <int Byte>
 MLA_DEVICE std::uint32_t fp4_to_bf16(std::uint32_t word, float scale) {
   return detail::bit_cast<std::uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, Byte));
+}
+
+template <int Byte>
+MLA_DEVICE vec<float, 2> fp4_to_floats(std::uint32_t word, float scale) {
+  return detail::bit_cast<vec<float, 2>>(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(word, scale, Byte));
 }
 
 template <int Bits>

@@ -50,7 +50,7 @@ MLA_DEVICE vec<float, 4> native_fp8_to_floats(std::uint32_t word) {
 template <half_float To>
 MLA_DEVICE words<2> widen_word(std::uint32_t word) {
   if constexpr (arch::compiled_target == target::gfx950) {
-    return {arch::fp8_to_halves<To, 0>(word), arch::fp8_to_halves<To, 1>(word)};
+    return {arch::fp8_to_halves<To, 0>(word, 1.0F), arch::fp8_to_halves<To, 1>(word, 1.0F)};
   } else {
     const vec<float, 4> values = native_fp8_to_floats(word);
     return {pack_exact<To>(values[0], values[1]), pack_exact<To>(values[2], values[3])};

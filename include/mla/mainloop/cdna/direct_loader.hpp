@@ -60,7 +60,7 @@ class direct_loader {
 
   [[nodiscard]] MLA_DEVICE const tile_type& current() const { return shared_.tiles[stage_]; }
 
-  MLA_DEVICE void aim() {
+  MLA_DEVICE void aim(int /*phase*/) {
     entry_set entries;
     MLA_UNROLL
     for (int pass = 0; pass < Layout::passes; ++pass) {

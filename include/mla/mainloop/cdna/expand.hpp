@@ -30,8 +30,7 @@ struct fp4_expander {
   }
 };
 
-/// gfx942 looks the eight magnitudes up with byte permutes, the high and the low bytes apart. That suits
-/// any positive scale whose products are exact.
+/// gfx942 looks the eight magnitudes up with byte permutes, the high and the low bytes apart.
 template <>
 class fp4_expander<target::gfx942> {
  public:
@@ -88,12 +87,65 @@ MLA_DEVICE vec<words<2>, N> expand_doubled(const words<N>& stored) {
   return held;
 }
 
-/// Four of either fp8 as bf16 times `scale`, a power of two.
-template <fp8_float T>
+/// See unpaired() for specialized waves.
+template <class Plane>
+MLA_DEVICE vec<float, 2> times(const vec<float, 2>& pair, float scale) {
+  if constexpr (Plane::specialized) {
+    return {arch::opaque(pair[0] * scale), pair[1] * scale};
+  } else {
+    return arch::multiply_pair(pair, scale);
+  }
+}
+
+/// For products that bf16 holds exactly.
+template <class Plane>
+MLA_DEVICE std::uint32_t scaled_pair(const vec<float, 2>& pair, float scale) {
+  const vec<float, 2> products = times<Plane>(pair, scale);
+  return pack_exact<bf16>(products[0], products[1]);
+}
+
+/// Four of either fp8 as bf16 times `scale`, a power of two below 2^127.
+template <class Plane, fp8_float T = typename Plane::stored>
 MLA_DEVICE words<2> expand_scaled_fp8(std::uint32_t word, float scale) {
-  const vec<float, 8> values = to_floats<T>({word, 0});
-  return {pack_exact<bf16>(values[0] * scale, values[1] * scale),
-          pack_exact<bf16>(values[2] * scale, values[3] * scale)};
+  constexpr bool is_e4m3fn = std::is_same_v<T, fp8_e4m3fn>;
+  if constexpr (is_e4m3fn && Plane::chip == target::gfx950) {
+    return {arch::fp8_to_halves<bf16, 0>(word, scale), arch::fp8_to_halves<bf16, 1>(word, scale)};
+  } else if constexpr (is_e4m3fn) {
+    return expand_scaled_fp8<Plane, fp8_e4m3fnuz>(clear_negative_zeros(word), 2.0F * scale);
+  } else {
+    const vec<float, 8> values = to_floats<T>({word, 0});
+    return {scaled_pair<Plane>({values[0], values[1]}, scale),
+            scaled_pair<Plane>({values[2], values[3]}, scale)};
+  }
+}
+
+/// The E2M1 in the high half of each byte, as e4m3fnuz of 2^-7 times the value.
+MLA_DEVICE std::uint32_t fp4_as_fnuz(std::uint32_t word) {
+  return clear_negative_zeros((word & 0x80808080U) | (word >> 2 & 0x1C1C1C1CU));
+}
+
+/// Eight E2M1 as bf16 times `scale`, an e4m3. They go through floats: gfx950's conversion takes only the
+/// exponent of a scale, and a table would serve too few values to pay.
+template <class Plane>
+MLA_DEVICE words<4> expand_fp4_by_any_scale(std::uint32_t word, float scale) {
+  if constexpr (Plane::chip == target::gfx950) {
+    return {scaled_pair<Plane>(arch::fp4_to_floats<0>(word, 1.0F), scale),
+            scaled_pair<Plane>(arch::fp4_to_floats<1>(word, 1.0F), scale),
+            scaled_pair<Plane>(arch::fp4_to_floats<2>(word, 1.0F), scale),
+            scaled_pair<Plane>(arch::fp4_to_floats<3>(word, 1.0F), scale)};
+  } else {
+    const vec<float, 4> even = native_fp8_to_floats(fp4_as_fnuz(word << 4));
+    const vec<float, 4> odd = native_fp8_to_floats(fp4_as_fnuz(word));
+    words<4> result;
+    MLA_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      const vec<float, 2> low = times<Plane>({even[i], even[i + 1]}, scale * 0x1p7F);
+      const vec<float, 2> high = times<Plane>({odd[i], odd[i + 1]}, scale * 0x1p7F);
+      result[i] = pack_exact<bf16>(low[0], high[0]);
+      result[i + 1] = pack_exact<bf16>(low[1], high[1]);
+    }
+    return result;
+  }
 }
 
 /// A word of a type that the chip has no instruction for, as bf16. With `Scaled`, times `scale`, a power of
@@ -130,11 +182,9 @@ MLA_DEVICE words<Plane::growth> word_to_held(std::uint32_t word, [[maybe_unused]
   } else if constexpr (Plane::widened_once) {
     return widen_word<bf16>(word);
   } else if constexpr (fp8_float<stored>) {
-    return expand_scaled_fp8<stored>(word, scale);
+    return expand_scaled_fp8<Plane>(word, scale);
   } else if constexpr (Plane::prescaled && fp8_float<typename Plane::row::scale_type>) {
-    // gfx950's conversion takes only the exponent of a scale, and the look-up only its magnitude.
-    const std::uint32_t signs = static_cast<std::uint32_t>(detail::bit_cast<int>(scale) >> 31) & 0x88888888U;
-    return fp4_expander<target::gfx942>{::fabsf(scale)}(word ^ signs);
+    return expand_fp4_by_any_scale<Plane>(word, scale);
   } else if constexpr (std::is_same_v<stored, fp4_e2m1x2>) {
     return fp4_expander<Plane::chip>{scale}(word);
   } else {

@@ -70,8 +70,10 @@ class key_stream {
   MLA_DEVICE key_stream(thread_id id, const typename Layout::tile_type& tile, int first_subtile)
       : id_(id), tile_(tile), token_((first_subtile * subtile_tokens) + id.lane_in_group()) {
     MLA_UNROLL
-    for (int index = 0; index < ahead; ++index) read(index);
-    arch::hold_order();
+    for (int index = 0; index < ahead; ++index) {
+      read(index);
+      arch::hold_order();
+    }
   }
 
   /// Call it once for each run, in order.

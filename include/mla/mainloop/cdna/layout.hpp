@@ -39,6 +39,10 @@ struct layout : Ops {
     return held_tiles == 1 || stage + 1 == held_tiles ? 0 : stage + 1;
   }
 
+  /// With many rows and stages, those lie in the matrix unit's registers. Unless the compiler is told so, it
+  /// moves each load there, which is a wait.
+  static constexpr bool stages_in_matrix_registers = !specialized && Rows > group_rows&& Stages > 2;
+
   /// Scoring: the waves form a grid of row_waves by token_waves, and any beyond it sit it out. Two
   /// row groups to a wave halve the reading and widening of keys, if q has the registers and the tile the
   /// subtiles.
@@ -59,8 +63,10 @@ struct layout : Ops {
   /// A wave that only scores is short of registers, so it reads masks and scales only as it needs them.
   static constexpr bool reads_late = specialized;
 
-  /// Making two fp8 terms of q leaves such a wave no registers for a stage of loads.
-  static constexpr bool query_before_loads = Ops::latent::all_fp8 && Ops::latent::query_terms == 2;
+  /// Making two fp8 terms of q leaves such a wave no registers for a stage of loads, so meanwhile the
+  /// accumulating wave group brings in the first tile.
+  static constexpr bool first_tile_apart =
+      specialized && !direct && Ops::latent::all_fp8 && Ops::latent::query_terms == 2;
 
   /// Accumulating: a wave has a strip of the output's columns, for all rows and tokens. gfx950 reaches its
   /// full rate in fp8 only with 32 values of each operand to a lane, which for 64 tokens takes its products
@@ -120,8 +126,7 @@ constexpr int default_stages() {
                        Tokens * Ops::row::bytes >= 36 * 1024) {
     return 1;  // a stage of 36 KiB that is refilled as it empties; with two, ROCm 6.4 spills
   } else {
-    // With more rows, further stages would end up in the matrix unit's registers, and moving them is a wait.
-    return min(1 + ceil_div(32 * 1024, Tokens * Ops::row::bytes), Rows == 16 ? 5 : 3);
+    return min(1 + ceil_div(32 * 1024, Tokens * Ops::row::bytes), 5);
   }
 }
 

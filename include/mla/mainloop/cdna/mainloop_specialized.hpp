@@ -47,7 +47,7 @@ class stage_follower {
 
   MLA_DEVICE void start() const {}
   MLA_DEVICE void wait_for_first() const {}
-  MLA_DEVICE void aim() const {}
+  MLA_DEVICE void aim(int /*phase*/) const {}
   MLA_DEVICE void wait() const {}
   MLA_DEVICE void finish() const {}
 
@@ -60,24 +60,31 @@ class stage_follower {
 template <class Layout>
 MLA_DEVICE void score_piece(typename Layout::storage& shared,
                             const decode_args<typename Layout::config>& args, const piece& piece) {
-  using loader_type = std::conditional_t<Layout::direct, stage_follower<Layout>, staged_loader<Layout>>;
+  using loader_type = std::conditional_t<Layout::direct, stage_follower<Layout>,
+                                         staged_loader<Layout, Layout::first_tile_apart ? 1 : 0>>;
+  constexpr bool loads_first_tile = !Layout::direct && !Layout::first_tile_apart;
   const thread_id id = thread_id::find();
+  const used_end<typename Layout::config> used(args, piece);
   loader_type loader(shared, args, piece, id);
   scorer<Layout> scoring(shared, args, piece, id);
   // The first barrier is passed when the results of the piece before have left the tiles' place.
-  if constexpr (Layout::direct) arch::sync_workgroup();
-  if constexpr (!Layout::query_before_loads) loader.start();
+  if constexpr (!loads_first_tile) arch::sync_workgroup();
+  const int end = used.find(args, piece);
+  if constexpr (loads_first_tile) loader.start();
   scoring.find_visible(args, piece);
   scoring.wait();
   scoring.prepare();
-  if constexpr (Layout::query_before_loads) loader.start();
-  if constexpr (!Layout::direct) arch::sync_workgroup();
+  if constexpr (loads_first_tile) {
+    arch::sync_workgroup();
+  } else {
+    loader.start();
+  }
   loader.wait_for_first();
   arch::sync_workgroup();
 
   const auto step = [&](int phase, int first) {
     auto scores = scoring.score(loader.current());
-    loader.aim();
+    loader.aim(phase);
     scoring.raise_maxima(scores, first);
     arch::sync_workgroup();
 
@@ -89,8 +96,8 @@ MLA_DEVICE void score_piece(typename Layout::storage& shared,
     arch::sync_workgroup();
     arch::mark_step();
   };
-  for_each_tile<Layout::tokens>(piece.begin, piece.end,
-                                std::make_integer_sequence<int, loader_type::phases>{}, step);
+  for_each_tile<Layout::tokens>(piece.begin, end, std::make_integer_sequence<int, loader_type::phases>{},
+                                step);
   take_priority<priority::filling_in>();
   scoring.finish();
   arch::sync_workgroup();
@@ -102,24 +109,35 @@ MLA_DEVICE void accumulate_piece(typename Layout::storage& shared,
                                  const decode_args<typename Layout::config>& args, const piece& piece,
                                  output_strip<Layout>& output) {
   using loader_type = std::conditional_t<Layout::direct, direct_loader<Layout>, stage_follower<Layout>>;
+  const used_end<typename Layout::config> used(args, piece);
   loader_type loader(shared, args, piece, output.id());
-  arch::sync_workgroup();
+  int end = 0;
+  if constexpr (Layout::first_tile_apart) {
+    staged_loader<Layout> first(shared, args, piece, output.id());
+    end = used.find(args, piece);
+    first.start();
+    arch::sync_workgroup();
+    first.hand_over_first();
+  } else {
+    end = used.find(args, piece);
+    arch::sync_workgroup();
+  }
   loader.start();
   loader.wait_for_first();
   arch::sync_workgroup();
 
   // The first step has no tile before it.
   auto values = output.read_values(loader.current());
-  loader.aim();
+  loader.aim(0);
   arch::sync_workgroup();
   output.start_from(output.read_maxima(shared));
   loader.advance(0);
   loader.wait();
   arch::sync_workgroup();
 
-  for (int left = piece.end - piece.begin - Layout::tokens; left > 0; left -= Layout::tokens) {
+  for (int left = end - piece.begin - Layout::tokens; left > 0; left -= Layout::tokens) {
     const auto rest = output.accumulate_early(shared, values, loader.current());
-    loader.aim();
+    loader.aim(0);
     arch::hold_order();
     arch::sync_workgroup();
 

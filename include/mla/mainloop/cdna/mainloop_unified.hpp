@@ -19,9 +19,16 @@ MLA_DEVICE void score_and_accumulate(typename Layout::storage& shared,
                                      const decode_args<typename Layout::config>& args, const piece& piece,
                                      output_strip<Layout>& output) {
   using loader_type = std::conditional_t<Layout::direct, direct_loader<Layout>, staged_loader<Layout>>;
+  const used_end<typename Layout::config> used(args, piece);
   loader_type loader(shared, args, piece, output.id());
   scorer<Layout> scoring(shared, args, piece, output.id());
-  scoring.find_visible(args, piece);
+  // A shard's mask takes a load, which must not queue behind the rows.
+  const bool is_shard = mask_of<typename Layout::config>::can_hide && args.shard.ranks != 1;
+  if (is_shard) {
+    arch::rare_path<rare::shard>();
+    scoring.find_visible(args, piece);
+  }
+  const int end = used.find(args, piece);
   if constexpr (Layout::direct) {
     // The compiler does not count the copies, so after them its wait for q would be for every stage.
     scoring.wait();
@@ -34,6 +41,7 @@ MLA_DEVICE void score_and_accumulate(typename Layout::storage& shared,
     scoring.prepare();
     arch::sync_workgroup();  // the same
   }
+  if (!is_shard) scoring.find_visible(args, piece);
   loader.wait_for_first();
   arch::sync_workgroup();
 
@@ -41,7 +49,7 @@ MLA_DEVICE void score_and_accumulate(typename Layout::storage& shared,
     auto scores = scoring.score(loader.current());
     const auto values = output.read_values(loader.current());
     scoring.raise_maxima(scores, first);
-    loader.aim();
+    loader.aim(phase);
     arch::sync_workgroup();  // the maxima are raised, and the tile is read
 
     const auto maxima = output.read_maxima(shared);
@@ -54,7 +62,7 @@ MLA_DEVICE void score_and_accumulate(typename Layout::storage& shared,
 
     output.accumulate(shared, values);
   };
-  for_each_tile<Layout::tokens>(arch::uniform(piece.begin), arch::uniform(piece.end),
+  for_each_tile<Layout::tokens>(arch::uniform(piece.begin), end,
                                 std::make_integer_sequence<int, loader_type::phases>{}, step);
   loader.finish();
   scoring.finish();

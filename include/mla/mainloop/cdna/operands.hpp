@@ -68,6 +68,7 @@ struct plane {
   using stored = Stored;
   using row = row_layout<Config>;
   static constexpr target chip = Target;
+  static constexpr bool specialized = Specialized;
 
   /// Whether its block scales go into the held values.
   static constexpr bool prescaled = row::scales == scale_kind::exact && FirstColumn < row::scaled_values;

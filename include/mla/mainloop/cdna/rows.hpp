@@ -7,6 +7,7 @@
 #include "mla/format/format.hpp"
 #include "mla/mainloop/cdna/wave_group.hpp"
 #include "mla/mainloop/softmax.hpp"
+#include "mla/schedule/trim.hpp"
 #include "mla/work/piece.hpp"
 
 namespace mla::detail::cdna {
@@ -132,6 +133,39 @@ class row_finder {
   token_list tokens_;
   int end_;
   bool large_strides_;  // any that is negative, or 4 GiB or more
+};
+
+/// Where the loop over a piece that is not empty may stop. Engines fill a short list up with holes, and this
+/// looks for them in the same round trip to memory as the piece's first entries.
+template <class Config, bool HasHoles = paging_of<Config>::per_query_token>
+struct used_end {
+  MLA_DEVICE used_end(const decode_args<Config>& /*args*/, const piece& /*piece*/) {}
+  [[nodiscard]] MLA_DEVICE int find(const decode_args<Config>& /*args*/, const piece& piece) const {
+    return arch::uniform(piece.end);
+  }
+};
+
+template <class Config>
+class used_end<Config, true> {
+ public:
+  MLA_DEVICE used_end(const decode_args<Config>& args, const piece& piece)
+      : token_(max(piece.end - 1 - arch::fresh_lane(), piece.begin)),
+        entry_(arch::global_load<std::int32_t>(reader_of(args).entry_address(piece.request.tokens, token_))) {
+  }
+
+  /// Call it before any row is in flight. The piece keeps at least one token.
+  [[nodiscard]] MLA_DEVICE int find(const decode_args<Config>& args, const piece& piece) const {
+    const auto is_used = [](row_state state) { return state != row_state::masked; };
+    const token_list& tokens = piece.request.tokens;
+    if (arch::any(is_used(reader_of(args).locate(tokens, entry_, token_, piece.end).state)))
+      return arch::uniform(piece.end);
+    arch::rare_path<rare::trailing_holes>();
+    return arch::uniform(max(end_of_last(args, tokens, piece.begin, piece.end, is_used), piece.begin + 1));
+  }
+
+ private:
+  int token_;
+  std::int32_t entry_;
 };
 
 /// The entries of every `Step`-th token, each read one turn before it is needed.

@@ -29,7 +29,6 @@ class staged_plane {
       Plane::prescaled &&
       Plane::row::scale_block * element<typename Plane::stored>::bits / 8 == lanes * width;
   static constexpr int loads_to_a_scale = shares_scales ? lanes : 1;
-  using scale_type = std::conditional_t<shares_scales, passed_scale, load_scale<Plane>>;
 
  public:
   MLA_DEVICE void load(thread_id id, const unsigned char* values, const unsigned char* scales) {
@@ -37,23 +36,29 @@ class staged_plane {
     for (int i = 0; i < loads; ++i) load_one(id, i, values, scales);
   }
 
+  /// Call it once before each store() or exchange().
+  MLA_DEVICE void gather_scales([[maybe_unused]] thread_id id) {
+    if constexpr (shares_scales) {
+      MLA_UNROLL
+      for (int i = 0; i < loads; ++i) {
+        const passed_scale own{scales_[i / lanes].value(0)};
+        gathered_[i] = own.of_lane(id.lane() - lane_in_row<Layout>(id) + (i % lanes));
+      }
+      arch::hold_order();  // or each would be waited for, behind a write
+    }
+  }
+
   MLA_DEVICE void store(thread_id id, typename Layout::tile_type& tile, int pass) const {
-    passed_scale passed{};
-    scale_type all[loads];
     MLA_UNROLL
-    for (int i = 0; i < loads; ++i) all[i] = scale_of(id, i, passed);
-    if constexpr (shares_scales) arch::hold_order();  // or each would be waited for, behind a write
-    MLA_UNROLL
-    for (int i = 0; i < loads; ++i) store_one(id, i, tile, pass, all[i]);
+    for (int i = 0; i < loads; ++i) store_one(id, i, tile, pass);
   }
 
   /// store() and load(), taking turns so that most of the plane is in flight throughout.
   MLA_DEVICE void exchange(thread_id id, typename Layout::tile_type& tile, int pass,
                            const unsigned char* values, const unsigned char* scales) {
-    passed_scale passed{};
     MLA_UNROLL
     for (int i = 0; i < loads; ++i) {
-      store_one(id, i, tile, pass, scale_of(id, i, passed));
+      store_one(id, i, tile, pass);
       arch::hold_order();
       load_one(id, i, values, scales);
       arch::hold_order();
@@ -69,20 +74,22 @@ class staged_plane {
     if constexpr (!shares_scales) scales_[i].load(scales, first_byte(id), step);
   }
 
-  /// Call it for each load in turn, with the same `passed`.
-  [[nodiscard]] MLA_DEVICE scale_type scale_of(thread_id id, int i, passed_scale& passed) const {
+  [[nodiscard]] MLA_DEVICE auto scale_of(int i) const {
     if constexpr (shares_scales) {
-      if (i % lanes == 0) passed.scale = scales_[i / lanes].value(0);
-      return passed.of_lane(id.lane() - lane_in_row<Layout>(id) + (i % lanes));
+      return gathered_[i];
     } else {
       return scales_[i];
     }
   }
 
-  MLA_DEVICE void store_one(thread_id id, int i, typename Layout::tile_type& tile, int pass,
-                            const scale_type& scale) const {
+  MLA_DEVICE void store_one(thread_id id, int i, typename Layout::tile_type& tile, int pass) const {
     constexpr int chunk = min(width * growth, 16);
-    const words<width * growth / 4> held = to_held<Plane>(stored_[i], scale);
+    auto stored = stored_[i];
+    if constexpr (Layout::stages_in_matrix_registers) {
+      MLA_UNROLL
+      for (std::uint32_t& word : stored.values) arch::settle_for_matrix(word);
+    }
+    const words<width * growth / 4> held = to_held<Plane>(stored, scale_of(i));
     MLA_UNROLL
     for (int byte = 0; byte < width * growth; byte += chunk) {
       const int in_row = (Plane::first_slab * slab_bytes) + (i * lanes * width * growth) + byte;
@@ -99,14 +106,20 @@ class staged_plane {
 
   words<width / 4> stored_[loads];
   load_scale<Plane> scales_[ceil_div(loads, loads_to_a_scale)];
+  passed_scale gathered_[loads];
 };
 
-template <class Layout>
+/// It leaves the piece's first `Skipped` tiles, none or one, to another.
+template <class Layout, int Skipped = 0>
 class staged_loader {
   using config = typename Layout::config;
   using tile_type = typename Layout::tile_type;
   static constexpr bool has_tail = Layout::row::has_tail;
   static constexpr int tail_offset = Layout::row::coded_bytes;
+
+  /// The addresses are worked out where a wave waits for LDS: behind its writes, unless expanding hides
+  /// those, and otherwise behind its reads.
+  static constexpr bool aims_early = Layout::stages == 1 || (Layout::any_expanded && !Layout::specialized);
 
  public:
   /// The main loop numbers its steps modulo this, at compile time.
@@ -115,7 +128,10 @@ class staged_loader {
   /// Starts to read the table.
   MLA_DEVICE staged_loader(typename Layout::storage& shared, const decode_args<config>& args,
                            const piece& piece, thread_id id)
-      : tile_(shared.tiles[0]), id_(id), rows_(args, piece), next_(arch::uniform(piece.begin)) {
+      : tile_(shared.tiles[0]),
+        id_(id),
+        rows_(args, piece),
+        next_(arch::uniform(piece.begin) + (Skipped * Layout::tokens)) {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) {
       MLA_UNROLL
@@ -130,33 +146,44 @@ class staged_loader {
     MLA_UNROLL
     for (int s = 0; s < Layout::stages; ++s) {
       find(stages_[s]);
-      if (s == 0) arch::mark_first_rows();
+      if (s + Skipped == 0) arch::mark_first_rows();
       load(stages_[s]);
     }
   }
 
   /// The first tile is current after this and a barrier.
   MLA_DEVICE void wait_for_first() {
-    aim();
-    advance(phases - 1);
+    if constexpr (Skipped == 0) {
+      aim(phases - 1);
+      advance(phases - 1);
+    }
+  }
+
+  /// The same, for a loader that does nothing more.
+  MLA_DEVICE void hand_over_first() {
+    gather_scales(stages_[0]);
+    store(stages_[0]);
   }
 
   [[nodiscard]] MLA_DEVICE const tile_type& current() const { return tile_; }
 
-  /// Call it once before each advance(), at any time. It works out the addresses, unless advance() can do
-  /// that while it waits for LDS.
-  MLA_DEVICE void aim() {
-    if constexpr (Layout::stages == 1) find(stages_[0]);
+  /// Call it once before each advance(), at any time.
+  MLA_DEVICE void aim(int phase) {
+    if constexpr (aims_early) {
+      gather_scales(next_stage(phase));
+      find(next_stage(phase));
+    }
   }
 
   /// Call it once no wave reads the current tile any more. The next is current after wait() and a barrier.
   MLA_DEVICE void advance(int phase) {
-    stage& next = stages_[(phase + 1) % Layout::stages];
+    stage& next = next_stage(phase);
     if constexpr (Layout::stages == 1) {
       exchange(next);
     } else {
+      if constexpr (!aims_early) gather_scales(next);
       store(next);
-      find(next);
+      if constexpr (!aims_early) find(next);
       load(next);
     }
   }
@@ -177,6 +204,8 @@ class staged_loader {
     entry_queue<config, Layout::stages * Layout::tokens> entries;
   };
   using stage = staged_row[Layout::passes];
+
+  MLA_DEVICE stage& next_stage(int phase) { return stages_[(phase + 1 - Skipped) % Layout::stages]; }
 
   /// Turns a stage's entries into sources, and starts to read those of the tile after.
   MLA_DEVICE void find(stage& rows) {
@@ -217,6 +246,15 @@ class staged_loader {
     }
     next_ += Layout::tokens;
     arch::hold_order();
+  }
+
+  MLA_DEVICE void gather_scales(stage& rows) {
+    MLA_UNROLL
+    for (staged_row& row : rows) {
+      if constexpr (!has_two_formats<config>) row.latent.gather_scales(id_);
+      if constexpr (has_tail) row.tail.gather_scales(id_);
+      if constexpr (Layout::has_rope) row.rope.gather_scales(id_);
+    }
   }
 
   MLA_DEVICE void store(const stage& rows) const {

@@ -45,7 +45,9 @@ enum class rare {
   raise_maxima,
   rescale_sums,
   rescale_output,
-  empty_piece
+  empty_piece,
+  trailing_holes,
+  shard
 };
 
 /// Calls step(phase, first token) for each tile of [first, end). The phases count modulo their number, and

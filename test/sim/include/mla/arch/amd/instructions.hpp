@@ -231,22 +231,41 @@ void await_sums(vec<vec<float, 4>, N>& /*sums*/) {}
 
 // ---- gfx950 alone. As with the real file, a use on gfx942 fails the HIP build.
 
+inline vec<float, 2> multiply_pair(vec<float, 2> pair, float factor) {
+  return {pair[0] * factor, pair[1] * factor};
+}
+
+/// A conversion reads its scale's exponent field as E8M0; the sign and mantissa take no part.
+inline float conversion_factor(float scale) {
+  const std::uint32_t exponent = detail::bit_cast<std::uint32_t>(scale) & 0x7F800000;
+  const float factor = exponent == 0 ? 0x1p-127F : detail::bit_cast<float>(exponent);
+  return std::isinf(factor) ? not_a_number : factor;
+}
+
 template <half_float T, int Half>
-std::uint32_t fp8_to_halves(std::uint32_t word) {
+std::uint32_t fp8_to_halves(std::uint32_t word, float scale) {
+  if (scale != 1.0F) {
+    const vec<float, 2> pair = fp8_to_floats<Half>(word);
+    const float factor = conversion_factor(scale);
+    return (std::is_same_v<T, bf16> ? floats_to_bf16 : floats_to_fp16)(pair[0] * factor, pair[1] * factor);
+  }
   const std::uint16_t* halves = sim::e4m3_as(sim::half_number<T>);
   const std::uint32_t pair = word >> (Half * 16);
   return halves[pair & 0xFF] | std::uint32_t{halves[pair >> 8 & 0xFF]} << 16;
 }
 
-/// The scale's exponent field is read as E8M0; its sign and mantissa take no part.
+template <int Byte>
+vec<float, 2> fp4_to_floats(std::uint32_t word, float scale) {
+  const float factor = conversion_factor(scale);
+  const std::uint32_t pair = word >> (Byte * 8);
+  return {sim::decode(sim::number::e2m1, pair & 15) * factor,
+          sim::decode(sim::number::e2m1, pair >> 4 & 15) * factor};
+}
+
 template <int Byte>
 std::uint32_t fp4_to_bf16(std::uint32_t word, float scale) {
-  const std::uint32_t exponent = detail::bit_cast<std::uint32_t>(scale) & 0x7F800000;
-  float factor = exponent == 0 ? 0x1p-127F : detail::bit_cast<float>(exponent);
-  if (std::isinf(factor)) factor = not_a_number;
-  const std::uint32_t pair = word >> (Byte * 8);
-  return floats_to_bf16(sim::decode(sim::number::e2m1, pair & 15) * factor,
-                        sim::decode(sim::number::e2m1, pair >> 4 & 15) * factor);
+  const vec<float, 2> pair = fp4_to_floats<Byte>(word, scale);
+  return floats_to_bf16(pair[0], pair[1]);
 }
 
 /// The fetches of 16 lanes, end to end, are rows of 16 elements, and lane c of them gets column c.
