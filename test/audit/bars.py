@@ -21,7 +21,7 @@ def _at_every_height(limits: dict[str, float]) -> dict[str, float]:
     return {name + rows: limit for name, limit in limits.items() for rows in ("", "-32-rows", "-64-rows")}
 
 
-_BYTES, _IN_FLIGHT = "bytes read per token", "KiB in flight"
+_BYTES, _IN_FLIGHT, _REPLAYED = "bytes read per token", "KiB in flight", "replayed clocks per token"
 
 # Bars that are not met yet, by (target, config, bar), each with the figure that it must not fall behind.
 SHORTFALLS = {
@@ -30,18 +30,19 @@ SHORTFALLS = {
     **_short(_BYTES, _at_every_height({"ds_v41-sparse": 544, "ds_v41_fp4-sparse": 320})),
     **_short(_BYTES, {"ds_v32-sparse-64-rows": 672}, ["gfx942"]),
     **_short(_BYTES, {"mxfp4": 308, "mxfp4-32-rows": 308, "fp8-256+32": 320}, ["gfx950"]),
-    # The scheduler alone takes about 600.
-    **_short("instructions before the first rows", {"bf16": 1050, "fp8": 1050, "fp8-fast": 1050}),
+    # The scheduler alone takes over 500.
+    **_short("instructions before the first rows", {"bf16": 850, "fp8": 850, "fp8-fast": 850}),
+    # Expanding and the products take longer than reading so few bytes.
+    **_short(_REPLAYED, {"ds_v41_fp4-sparse": 78}, ["gfx942"]),
+    **_short(_REPLAYED, {"ds_v41_fp4-sparse": 37}, ["gfx950"]),
     # Loads that go through registers have too few of them: at 64 rows, those for one stage.
-    **_short(_IN_FLIGHT, {"mxfp4-32-rows": 19, "ds_v41_fp4-sparse-32-rows": 18}),
     **_short(_IN_FLIGHT, {"fp8-other-64-rows": 14, "mxfp4-64-rows": 5.7, "ds_v4-sparse-64-rows": 14}),
     **_short(_IN_FLIGHT, {"ds_v41-sparse-64-rows": 12, "ds_v41_fp4-sparse-64-rows": 4.9}),
     **_short(_IN_FLIGHT, {"fp8-64-rows": 14, "fp8-sparse-any-page-64-rows": 14}, ["gfx942"]),
     **_short(_IN_FLIGHT, {"ds_v32-sparse-64-rows": 16}, ["gfx942"]),
     # Products in fp8 take half the time of the others, and their softmax as long.
     **_short("valu clocks per token", {"fp8-q-fast-64-rows": 19.5}, ["gfx950"]),
-    # Expanding takes longer than gfx950's products, and at 32 tokens its writes meet in the banks.
-    **_short("valu clocks per token", {"ds_v41-sparse-64-rows": 34, "ds_v41_fp4-sparse-64-rows": 44}, ["gfx950"]),
+    # At 32 tokens the writes of expanded values meet in gfx950's banks.
     **_short(
         "lds clocks per token",
         {
@@ -111,10 +112,12 @@ def of_main_loop(figures: Figures) -> list[Bar]:
         Bar("threads", figures.waves * LANES, figures.kernel.resources["max_flat_workgroup_size"]),
         Bar("workgroups that fit a CU", figures.fitting_workgroups, figures.planned_workgroups, at_least=True),
         Bar("KiB in flight", figures.bytes_in_flight / 1024, 32, at_least=True),
+        Bar("round trips before the first rows", figures.start.round_trips, 2),
     ]
     if name in ("bf16", "fp8", "fp8-fast"):
         bars.append(Bar("instructions before the first rows", figures.start.instructions, 400))
-        bars.append(Bar("round trips before the first rows", figures.start.round_trips, 2))
+    if name in ("ds_v32-sparse", "ds_v4-sparse", "ds_v41_fp4-sparse"):
+        bars.append(Bar(_REPLAYED, figures.replayed_clocks, figures.budget))
     for part, counted in (("start", figures.start), ("merge", figures.merge)):
         bars.append(Bar(f"round trips for the parameters in the {part}", counted.parameter_trips, 1))
     if (figures.chip.target, name) == ("gfx950", "fp8-q-fast-64-rows"):

@@ -5,9 +5,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "mla/mla.hpp"
+#include "sim/control.hpp"
 
 namespace mla::sim {
 namespace {
@@ -28,10 +30,14 @@ MLA_DEVICE void store_scaled(const arguments& args, block::result result, float 
   block::store(args, result);
 }
 
+enum class pads { never, first, last };
+
 MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void doubling_decode(const arguments args,
-                                                                                  const decode_plan plan) {
+                                                                                  const decode_plan plan,
+                                                                                  pads when) {
   decoder workgroup(args, plan);
   workgroup.schedule();
+  if (when == pads::first) workgroup.store_padding();
   workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
     workgroup.attend(state, piece);
     if (piece.is_whole()) {
@@ -41,6 +47,7 @@ MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void doubling_decod
       workgroup.store_partial(state, piece);
     }
   });
+  if (when == pads::last) workgroup.store_padding();
 }
 
 MLA_KERNEL(reducer::max_threads, reducer::workgroups_per_cu) void doubling_reduce(const arguments args,
@@ -112,9 +119,9 @@ class OwnKernel : public testing::Test {
     ASSERT_EQ(check(args, plan).message(), "success");
   }
 
-  [[nodiscard]] status launch_first() const {
+  [[nodiscard]] status launch_first(pads when = pads::never) const {
     return detail::arch::launch(doubling_decode, {plan.workgroups, plan.threads, plan.shared_bytes}, nullptr,
-                                args, plan);
+                                args, plan, when);
   }
 
   /// How many of a query token's outputs have this value.
@@ -165,6 +172,16 @@ TEST_F(OwnKernel, AnEmptyRequestReachesTheEpilogue) {
   EXPECT_EQ(count(1, 0), token_values);
 }
 
+TEST_F(OwnKernel, PaddingIsStoredIfAskedForBeforeOrAfterThePieces) {
+  static constexpr std::array<std::int32_t, 3> offsets{0, 1, 1};
+  args.qo_indptr = offsets.data();
+  for (const pads when : {pads::never, pads::first, pads::last}) {
+    std::ranges::fill(out, from_float<bf16>(-1));
+    ASSERT_TRUE(launch_first(when).ok());
+    EXPECT_EQ(count(1, when == pads::never ? -1 : 0), token_values);
+  }
+}
+
 TEST_F(OwnKernel, TheLauncherRunsBothKernelsWithAnyTile) {
   ASSERT_EQ(make_plan<32>(args, plan).message(), "success");
   EXPECT_EQ(plan.schedule.expected.tile_rows, 32);
@@ -199,6 +216,49 @@ TEST_F(OwnKernel, BadArgumentsAreRefusedAndNothingIsWritten) {
   args.splits = -1;
   EXPECT_STREQ(make_plan(args, unmade).argument, "splits");
   EXPECT_EQ(unmade.workgroups, 0);
+}
+
+struct sparse_rows : narrow_rows {
+  using paging = top_k;
+};
+
+MLA_KERNEL(decoder::max_threads, decoder::workgroups_per_cu) void attending_decode(
+    const decode_args<sparse_rows> args, const decode_plan plan) {
+  block::decode<sparse_rows> workgroup(args, plan);
+  workgroup.schedule();
+  workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
+    workgroup.attend(state, piece);
+    workgroup.store_result(state, piece);
+  });
+}
+
+/// The scheduler leaves those of a workgroup's first piece to the main loop.
+TEST_F(OwnKernel, HolesAtTheEndOfAListCostNoProducts) {
+  std::vector<std::int32_t> slots(2048, -1);
+  std::fill_n(slots.begin(), 200, page_size);
+  const auto products = [&](int k) {
+    const decode_args<sparse_rows> sparse{.batch = 1,
+                                          .tokens = 1,
+                                          .q = args.q,
+                                          .cache = args.cache,
+                                          .pages = {slots.data(), k, k},
+                                          .out = args.out,
+                                          .sm_scale = 1,
+                                          .workspace = workspace.data()};
+    const decode_plan alone = detail::plan_decode<detail::arch::compiled_target, 16>(sparse, 1);
+    reset_counters();
+    const bool counted = std::exchange(settings().counting, true);
+    EXPECT_TRUE(
+        detail::arch::launch(attending_decode, {1, alone.threads, alone.shared_bytes}, nullptr, sparse, alone)
+            .ok());
+    settings().counting = counted;
+    EXPECT_EQ(count(0, 5), token_values);
+    return counters().mfma;
+  };
+  workspace.resize(1 << 20);
+  const std::int64_t of_short_list = products(200);
+  EXPECT_GT(of_short_list, 0);
+  EXPECT_EQ(products(2048), of_short_list);
 }
 
 }  // namespace

@@ -69,6 +69,10 @@ class decode {
   static constexpr bool has_prefetch = waves > scan_waves&& loop::shape.rows <= detail::most_prefetching_rows;
   static constexpr bool compiled = detail::arch::compiled_target != detail::target::none;
 
+  /// Hopper's consumers wait for their first tile, and have time for all that needs no main loop. On AMD
+  /// every wave is on its way to the first load, so that work comes last.
+  static constexpr bool has_idle_start = detail::arch::compiled_target == detail::target::sm_90a;
+
  public:
   /// The kernel's launch bounds. They set its registers; the threads to launch are the plan's.
   static constexpr int max_threads = loop::threads;
@@ -92,7 +96,8 @@ class decode {
       const bool prefetches =
           has_prefetch && wave_ >= scan_waves && wave_ < scan_waves + detail::prefetch_waves;
       detail::guessed_row<Config> guess;
-      if (wave_ < scan_waves) detail::assign<loops::has_small>(shared_.schedule, call_);
+      if (waves == scan_waves || wave_ < scan_waves)
+        detail::assign<loops::has_small, has_idle_start>(shared_.schedule, call_);
       if (prefetches) guess.look_up(args(), call_.plan(), wave_ - scan_waves);
       if (wave_ == waves - 1) loop::prepare(shared_.main, detail::arch::fresh_lane());
       detail::arch::sync_workgroup();
@@ -105,10 +110,14 @@ class decode {
     }
   }
 
-  /// Gives query tokens that belong to no request zeros and -inf.
+  /// Gives query tokens that belong to no request zeros and -inf: at once, or by the end of for_each_piece()
+  /// if that is still to come.
   MLA_DEVICE void store_padding() const {
-    if (writes_blanks() && args().qo_indptr != nullptr) [[unlikely]]
-      detail::clear_padding(args());
+    if (has_idle_start || has_attended_) {
+      clear_padding();
+    } else {
+      owes_padding_ = true;
+    }
   }
 
   /// Calls body(state, piece) for each of the workgroup's pieces; call it once. `state` is opaque, and its
@@ -117,21 +126,13 @@ class decode {
   template <class Body>
   MLA_DEVICE void for_each_piece(Body body) {
     if constexpr (compiled) {
-      using blanks = detail::blank_loop<Config>;
-      if (writes_blanks()) {
-        if (wave_ == 1) {
-          detail::list_piece(args(), call_.plan(), assigned().first, assigned().first_is_last != 0,
-                             {.slot = detail::arch::workgroup_index()});
-        }
-        if (detail::arch::uniform(assigned().has_blanks) != 0) [[unlikely]]
-          blanks::run(args(), in_loop<blanks>(body));
+      if constexpr (has_idle_start) run_outside_loop(body);
+      run_loop(body);
+      if constexpr (!has_idle_start) {
+        run_outside_loop(body);
+        if (owes_padding_) clear_padding();
+        has_attended_ = true;
       }
-      if (detail::arch::uniform(assigned().first.rows) <= 0) return;
-      const detail::piece_source<Config> pieces{call_, assigned(), shared_.schedule.call};
-      if constexpr (loops::has_small) {
-        if (is_small()) return loops::small::run(shared_.small, pieces, in_loop<typename loops::small>(body));
-      }
-      loop::run(shared_.main, pieces, in_loop<loop>(body));
     }
   }
 
@@ -176,6 +177,34 @@ class decode {
   }
 
  private:
+  template <class Body>
+  MLA_DEVICE void run_loop(Body& body) {
+    if (detail::arch::uniform(assigned().first.rows) <= 0) return;
+    const detail::piece_source<Config> pieces{call_, assigned(), shared_.schedule.call};
+    if constexpr (loops::has_small) {
+      if (is_small()) return loops::small::run(shared_.small, pieces, in_loop<typename loops::small>(body));
+    }
+    loop::run(shared_.main, pieces, in_loop<loop>(body));
+  }
+
+  /// Lists the first piece for the merge, and gives `body` the blank requests.
+  template <class Body>
+  MLA_DEVICE void run_outside_loop(Body& body) {
+    using blanks = detail::blank_loop<Config>;
+    if (!writes_blanks()) return;
+    if (wave_ == 1) {
+      detail::list_piece(args(), call_.plan(), assigned().first, assigned().first_is_last != 0,
+                         {.slot = detail::arch::workgroup_index()});
+    }
+    if (detail::arch::uniform(assigned().has_blanks) != 0) [[unlikely]]
+      blanks::run(args(), in_loop<blanks>(body));
+  }
+
+  MLA_DEVICE void clear_padding() const {
+    if (writes_blanks() && args().qo_indptr != nullptr) [[unlikely]]
+      detail::clear_padding(args());
+  }
+
   [[nodiscard]] MLA_DEVICE detail::assignment& assigned() const { return shared_.schedule.assigned; }
 
   [[nodiscard]] MLA_DEVICE bool is_small() const {
@@ -202,6 +231,9 @@ class decode {
   detail::call_view<Config> call_;
   int wave_ = detail::arch::wave_index();
   storage& shared_ = detail::arch::shared_memory<storage>();
+  // Constants, once everything is inlined.
+  mutable bool owes_padding_ = false;
+  bool has_attended_ = false;
 };
 
 }  // namespace block

@@ -16,8 +16,7 @@ decode_kernel([[maybe_unused]] const block::parameters<Config, Rows> call) {
   if constexpr (Target == arch::compiled_target) {
     block::decode<Config, Rows> workgroup(call);
     workgroup.schedule();
-    // It waits for a load. Hopper's consumers have time for that at the start, but an AMD wave has none.
-    if constexpr (Target == target::sm_90a) workgroup.store_padding();
+    workgroup.store_padding();
     workgroup.for_each_piece([&](auto& state, const block::piece& piece) {
       workgroup.attend(state, piece);
       if (piece.is_whole()) {
@@ -26,7 +25,6 @@ decode_kernel([[maybe_unused]] const block::parameters<Config, Rows> call) {
         workgroup.store_partial(state, piece);
       }
     });
-    if constexpr (Target != target::sm_90a) workgroup.store_padding();
   }
 }
 

@@ -38,17 +38,19 @@ MLA_OUT_OF_LINE void assign_generally(schedule_storage<Config, Threads>& shared,
   result.first_is_last = rest.length <= 0 ? 1 : 0;
 }
 
-/// The first `Threads` threads call this. A barrier must follow.
-template <bool HasSmallTile, int Threads, class Config>
+/// The first `Threads` threads call this. A barrier must follow. Without `TrimsHoles` the first piece may
+/// keep the holes at its end, which spares a round trip to memory if the main loop looks for them itself.
+template <bool HasSmallTile, bool TrimsHoles = true, int Threads, class Config>
 MLA_DEVICE void assign(schedule_storage<Config, Threads>& shared, const call_view<Config>& call) {
   assignment& result = shared.assigned;
+  const call_view<Config> start = call.at_start();
   if (arch::thread_index() == 0) result.has_blanks = 0;  // either scan has a barrier before it is set
-  if (!may_be_quick<Threads>(call.args(), call.plan()) ||
-      !assign_quickly<Threads, HasSmallTile>(shared.quick, call, result)) [[unlikely]] {
+  if (!may_be_quick<Threads>(start.args(), start.plan()) ||
+      !assign_quickly<Threads, HasSmallTile>(shared.quick, start, result)) [[unlikely]] {
     shared.call.template take<Threads>(call, arch::thread_index());
     quick_scan<Threads>::sync();  // also for the scan's storage, which is used again
     assign_generally(shared, shared.call.in_place_of(call));
-  } else if constexpr (decltype(reader_of(call.args()))::has_holes) {
+  } else if constexpr (TrimsHoles && decltype(reader_of(call.args()))::has_holes) {
     quick_scan<Threads>::sync();
     if (arch::wave_index() != 0) return;
     piece first = result.first;

@@ -28,6 +28,9 @@ class call_view {
     return (is_parameter_ ? arch::reread_parameter(plan_, sizeof(decode_args<Config>)) : plan_).schedule;
   }
 
+  /// For the kernel's start, which has registers to spare: all that it reads can then be loaded at once.
+  [[nodiscard]] MLA_DEVICE call_view at_start() const { return {args_, plan_}; }
+
  private:
   const decode_args<Config>& args_;
   const decode_plan& plan_;

@@ -72,7 +72,7 @@ class piece_cursor {
     const int length = layout_.cell_length(cells);
     int cell = 0;
     if (range.offset >= length) [[unlikely]]
-      cell = static_cast<int>(static_cast<std::uint64_t>(range.offset) / static_cast<unsigned>(length));
+      cell = wide_quotient(range.offset, length);
     const int from = static_cast<int>(range.offset - (std::int64_t{cell} * length));
     const int to = from + static_cast<int>(min<std::int64_t>(range.length, length - from));
 

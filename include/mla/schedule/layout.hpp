@@ -54,8 +54,8 @@ struct chosen_layout {
 
   /// Of so many cells, with so much work in them.
   [[nodiscard]] MLA_DEVICE Length length_of(Length work, int cells) const {
-    return layout.aligned_cell != 0 ? Length{cells} * layout.aligned_cell
-                                    : work + (Length{cells} * layout.piece_cost);
+    const int fixed = layout.aligned_cell + layout.piece_cost;  // one of them is 0
+    return (Length{cells} * fixed) + (layout.aligned_cell != 0 ? 0 : work);
   }
 };
 

@@ -28,10 +28,12 @@ MLA_DEVICE int workgroup_in_team_order(int team_size) {
   constexpr int dies = 8;
   const int index = workgroup_index();
   if (team_size == 1) return index;
-  const int round = dies * team_size;
-  const int first = quotient(index, round) * round;
-  if (first + round > workgroup_count()) return index;
-  return first + (index % dies * team_size) + ((index - first) / dies);
+  const int turn = quotient(index, dies);
+  // Half a step is far more than the reciprocal's error.
+  const float teams = (static_cast<float>(turn) + 0.5F) * reciprocal(static_cast<float>(team_size));
+  const int first_turn = uniform(static_cast<int>(teams)) * team_size;
+  if ((first_turn + team_size) * dies > workgroup_count()) return index;
+  return (first_turn * dies) + ((index - (turn * dies)) * team_size) + (turn - first_turn);
 }
 
 MLA_DEVICE float shuffle_xor(float x, int mask) {
