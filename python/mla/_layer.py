@@ -1,5 +1,6 @@
 """An attention layer as a server runs it on one rank, and all the libraries that it can come to need."""
 
+import itertools
 import logging
 import os
 import subprocess
@@ -8,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 
 from mla import _jit, _select
-from mla._checks import LATENT_WIDTHS, MAX_HEADS, either
+from mla._checks import FP8, LATENT_WIDTHS, MAX_HEADS, either, expect_choice
 from mla._configs import Append, Config, Decode, KernelRows, SelectTokens
 
 PAGE_SIZE = 64  # what the back ends ask their engines for
 _ROPE_WIDTHS = (32, 64)  # engines lay out the rows of a model without RoPE in several ways
 _MOST_QUERIES = 128  # more query tokens in a request choose no other kernel
 _V4_WINDOW_PAGE = 64
+_INDEX_KEYS = {"gfx942": "shuffled_e4m3fnuz", "gfx950": "shuffled_e4m3fn"}  # as vLLM writes them on ROCm
 
 _log = logging.getLogger("mla")
 
@@ -31,8 +33,10 @@ class Layer:
     """None for sparse attention, which reads the pool as a list of rows."""
     index_heads: int | None = None
     """None unless `mla.select_tokens` is the layer's indexer."""
+    precision: str = "accurate"
 
     def __post_init__(self) -> None:
+        expect_choice("precision", self.precision, ("accurate", "fast"))
         if self.latent not in LATENT_WIDTHS or self.rope not in _ROPE_WIDTHS:
             raise ValueError(
                 f"mla serves a kv_lora_rank of {either(LATENT_WIDTHS)} with a qk_rope_head_dim of "
@@ -47,13 +51,22 @@ class Layer:
                 f"mla serves V3.2's 656-byte rows with 512 latent and 64 rope values, not {self.latent} and {self.rope}"
             )
 
+    @property
+    def rounds_query(self) -> bool:
+        """Whether the engine may give q the type of an fp8 cache, which halves the scores' products."""
+        return self.precision == "fast" and self.cache in FP8.values()
+
     def configs(self, target: str) -> list[Config]:
         """Enough for any batch: a GPU kernel is chosen by the query tokens of a request, so this has each of them."""
         paging, queries = ("top_k", 1) if self.page_size is None else ("block_table", _MOST_QUERIES)
         sizes = (self.latent, self.rope, self.heads, self.page_size or 1)
         rows = [0] if target == "cpu" else [_jit.kernel_rows(1, n + 1, self.heads, False) for n in range(queries)]
+        query_types = [self.dtype, self.cache] if self.rounds_query else [self.dtype]
         return [
-            *(Decode(target, self.dtype, self.cache, self.dtype, paging, *sizes, rows=n) for n in sorted(set(rows))),
+            *(
+                Decode(target, query, self.cache, self.dtype, paging, *sizes, precision=self.precision, rows=n)
+                for query, n in itertools.product(query_types, sorted(set(rows)))
+            ),
             Append(target, self.dtype, self.cache, self.latent, self.rope),
             *_others(target, self.index_heads),
         ]
@@ -77,7 +90,8 @@ def serves_indexer(heads: object, width: object, k: object) -> bool:
 
 
 def _others(target: str, index_heads: int | None) -> list[Config]:
-    indexer = [] if index_heads is None else [SelectTokens(target, "fp8_e4m3fn", "block_table", index_heads)]
+    keys = _INDEX_KEYS.get(target, "fp8_e4m3fn")
+    indexer = [] if index_heads is None else [SelectTokens(target, keys, "block_table", index_heads)]
     return [*indexer, *([] if target == "cpu" else [KernelRows("cpu")])]
 
 

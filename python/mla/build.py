@@ -47,7 +47,7 @@ _ONLY_IF_NAMED = ("gather", "quantize_output", "select_tokens", "append_keys")
 _WHOLE_ROWS = ("ds_v4", "ds_v4_fnuz", "ds_v41", "ds_v41_fp4")  # these have one width
 _FORMATS = (*STORED.values(), "mxfp4", "ds_v32", *_WHOLE_ROWS)
 _SET_BY_MODEL = (
-    "operations output input paging latent rope heads query_tokens rows tile precision logit_cap window interleaved "
+    "operations output input paging latent rope heads query_tokens rows tile logit_cap window interleaved "
     "extra codes float_parts keys index_heads"
 )
 _CHOICE = KernelRows("cpu")  # comes with any decode on a GPU
@@ -217,8 +217,8 @@ def _layers(options: argparse.Namespace) -> Iterator[Layer | V4Layers]:
             yield V4Layers(heads, model.index_heads)
             continue
         index_heads = model.index_heads if shards == 1 else None
-        for cache, page_size in itertools.product(options.cache or [dtype], page_sizes):
-            yield Layer(dtype, cache, model.latent, model.rope, heads, page_size, index_heads)
+        for cache, page_size, precision in itertools.product(options.cache or [dtype], page_sizes, options.precision):
+            yield Layer(dtype, cache, model.latent, model.rope, heads, page_size, index_heads, precision)
 
 
 def _configs(options: argparse.Namespace) -> list[Config]:

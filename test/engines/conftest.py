@@ -92,6 +92,11 @@ class Engine:
     def calls(self):
         return [json.loads(line) for line in (self.folder / "calls").read_text().splitlines()]
 
+    @property
+    def shortfalls(self):
+        """Of the indexer, for each token that had to choose: see engine_rig.vllm_indexer."""
+        return torch.tensor([float(word) for word in (self.folder / "calls.shortfalls").read_text().split()])
+
     def _run(self, rounds, options):
         (self.folder / "case").write_text(json.dumps({"options": options, "rounds": rounds, "steps": STEPS}))
         process = self.start(HERE / f"run_{self.name}.py", "case", "result")

@@ -6,8 +6,11 @@ import transformers
 from engine_rig import choice
 
 VOCABULARY = 256
-# On the error in any log-probability. The tests show that a dropped token exceeds both.
-BOUND, FP8_BOUND = 0.06, 0.2
+# On the error in any log-probability. The last is for a q in fp8 too, whose rounding is independent of the cache's.
+# The tests show that a dropped token exceeds all three.
+BOUND, FP8_BOUND, FP8_QUERY_BOUND = 0.06, 0.2, 0.2 * 2**0.5
+# On an indexer's shortfall. It allows for the rounding of a score, in which Hopper's fp8 products keep 14 bits.
+SHORTFALL_BOUND = 1e-3
 _LOCAL_HEADS = 2
 _SIZES = {
     "vocab_size": VOCABULARY,

@@ -9,7 +9,7 @@ import urllib.request
 
 import models
 import pytest
-from models import BOUND, FP8_BOUND
+from models import BOUND, FP8_BOUND, FP8_QUERY_BOUND, SHORTFALL_BOUND
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 TWO_SHARDS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
@@ -53,7 +53,7 @@ def test_chunked_prefill_and_a_cached_prefix_with_all_compiled_at_start_up(vllm,
 def test_a_dropped_token_fails_the_bounds(kind, sizes, vllm, model, prompts):
     vllm.environment["RIG_DROP_A_TOKEN"] = "1"
     chosen = model(kind, **sizes)
-    assert vllm.answer(chosen, [prompts(3, 62, 200)], options(chosen)).errors.min() > max(BOUND, FP8_BOUND)
+    assert vllm.answer(chosen, [prompts(3, 62, 200)], options(chosen)).errors.min() > FP8_QUERY_BOUND
 
 
 def test_drafts_over_an_fp8_cache(vllm, model, prompts):
@@ -62,8 +62,19 @@ def test_drafts_over_an_fp8_cache(vllm, model, prompts):
         vllm.answer(model(), [prompts(5, 62, 200, 300)], settings | {"max_num_batched_tokens": 1024}).errors.max()
         < FP8_BOUND
     )
-    assert vllm.seen("cache") == {"fp8_e4m3fn"}
+    assert (vllm.seen("cache"), vllm.seen("query")) == ({"fp8_e4m3fn"}, {"torch.bfloat16"})
     assert verified_drafts(vllm)
+
+
+def test_fast_precision_takes_an_fp8_query_in_large_steps_and_is_built_from_the_config(vllm, model, prompts):
+    vllm.use_new_cache_dir()
+    build = [vllm.python, "-m", "mla.build", "--target", "cpu", "--model", model().folder, "--query", "fp16"]
+    subprocess.run([*build, "--cache", "fp8_e4m3fn", "--precision", "fast"], env=vllm.environment, check=True)
+    vllm.environment["CXX"] = "no-such-compiler"
+    settings = options(model(), dtype="float16", kv_cache_dtype="fp8", additional_config={"mla_precision": "fast"})
+    assert vllm.answer(model(), [prompts(3, 62)], settings).errors.max() < FP8_QUERY_BOUND
+    steps = {(sum(call["queries"]), call["query"], call["precision"]) for call in vllm.calls}
+    assert steps == {(65, "torch.float8_e4m3fn", "fast"), (2, "torch.float16", "fast")}
 
 
 def test_drafts_on_two_shards(vllm, model, prompts):
@@ -101,12 +112,34 @@ def test_v32_over_its_own_rows_on_two_shards(vllm, model, prompts):
 
 
 def test_v32_in_its_gpu_class_with_our_indexer_and_drafts(vllm, model, prompts):
-    """Within index_topk, where transformers must choose the same tokens."""
+    """Transformers, in float32, must choose the same tokens only within index_topk. The last prompt is beyond it."""
     vllm.environment["RIG_GPU_MODELS"] = "1"
-    v32 = model("deepseek_v32", **SPARSE)
+    v32 = model("deepseek_v32", **SPARSE | {"index_n_heads": 16})
     settings = options(v32, speculative_config=DRAFTS | {"num_speculative_tokens": 1})
-    assert vllm.answer(v32, [prompts(3, 62)], settings).errors.max() < BOUND
+    assert vllm.answer(v32, [prompts(3, 150)], settings).errors[0] < BOUND
     assert vllm.calls[-1]["selected"]
+    assert len(vllm.shortfalls) >= 14
+    assert vllm.shortfalls.max() < SHORTFALL_BOUND
+
+
+def test_glm_5_in_its_rocm_class_with_our_indexer_over_shuffled_keys(vllm, model, prompts):
+    vllm.environment["RIG_GPU_MODELS"] = "rocm"
+    glm = model("glm_moe_dsa", **SPARSE | {"index_n_heads": 16})
+    assert vllm.answer(glm, [prompts(3, 140)], options(glm, kv_cache_dtype="fp8")).errors[0] < FP8_BOUND
+    assert "v32_rocm" in vllm.log
+    assert (vllm.seen("cache"), vllm.seen("query")) == ({"fp8_e4m3fn"}, {"torch.bfloat16"})
+    assert vllm.calls[-1]["selected"]
+    assert len(vllm.shortfalls) == 14
+    assert vllm.shortfalls.max() < SHORTFALL_BOUND
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "reason"),
+    [("deepseek_v32", SPARSE, "no fp8_ds_mla cache on ROCm"), ("deepseek_v4", V4, "binds its layers to aiter")],
+)
+def test_what_rocm_cannot_serve_is_refused(kind, sizes, reason, vllm, model):
+    vllm.environment["RIG_GPU_MODELS"] = "rocm"
+    assert reason in vllm.refusal(options(model(kind, **sizes), kv_cache_dtype="fp8_ds_mla"))
 
 
 def v4_options(model):
@@ -123,6 +156,8 @@ def test_v4_with_all_compiled_at_start_up(vllm, model, prompts):
     decodes = {(call["cache"], call["extra"], call["selected"]) for call in vllm.calls[-12:] if call["page_size"] == 64}
     assert decodes >= {("ds_v4", None, False), ("ds_v4", 64, True), ("ds_v4", 2, False)}
     assert sorted(os.listdir(kernels)) == result.libraries
+    assert len(vllm.shortfalls) >= 7
+    assert vllm.shortfalls.max() < SHORTFALL_BOUND
 
 
 @pytest.mark.parametrize("fault", ["RIG_DROP_A_TOKEN", "RIG_DROP_EXTRA"])

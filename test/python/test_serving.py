@@ -61,6 +61,12 @@ def test_a_sparse_model_gets_just_what_its_batches_load(command, monkeypatch):
     assert set(build._configs(build._parse(arguments))) == loaded | {SELECT}
 
 
+@pytest.mark.parametrize(("target", "keys"), [("gfx942", "shuffled_e4m3fnuz"), ("gfx950", "shuffled_e4m3fn")])
+def test_on_rocm_the_indexer_reads_shuffled_keys(target, keys):
+    configs = Layer("bf16", "bf16", 512, 64, 16, None, 64).configs(target)
+    assert _configs.SelectTokens(target, keys, "block_table", 64) in configs
+
+
 def test_v4_gets_just_what_its_layers_load(command, monkeypatch):
     loaded = set()
     monkeypatch.setattr(_jit, "target_of", lambda device: "sm_90a")

@@ -8,6 +8,7 @@ from mla.engines._release import is_served
 
 DENSE, SPARSE = "MLA_KERNELS", "MLA_KERNELS_SPARSE"
 _CLASSES = {DENSE: f"{__name__}.dense.Backend", SPARSE: f"{__name__}.sparse.Backend"}
+_V32, _V32_DRAFT = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"), "DeepseekV32MTPModel"
 _V4, _V4_DRAFTS = "DeepseekV4ForCausalLM", ("DeepSeekV4MTPModel", "DSparkDraftModel")
 
 
@@ -56,10 +57,20 @@ def _choose(config: Any) -> str:
     if not (is_sparse(model) or is_v4(model)):
         return DENSE
     if current_platform.is_rocm():
-        raise ValueError(f"{DENSE} cannot serve a sparse model on ROCm, where vLLM binds its layers to aiter")
-    if is_v4(model):
+        _adopt_on_rocm(config)
+    elif is_v4(model):
         _adopt_v4(config)
     return SPARSE
+
+
+def _adopt_on_rocm(config: Any) -> None:
+    name = config.model_config.architecture
+    if name not in (*_V32, _V32_DRAFT):
+        raise ValueError(f"{DENSE} cannot serve {name} on ROCm, where vLLM binds its layers to aiter")
+    if config.cache_config.cache_dtype == "fp8_ds_mla":  # on gfx942 vLLM would fill those rows with another encoding
+        raise ValueError(f"{DENSE} has no fp8_ds_mla cache on ROCm: use --kv-cache-dtype fp8")
+    if name in _V32:
+        config.model_config.model_class_overrides.setdefault(name, f"{__name__}.v32_rocm:{_V32[0]}")
 
 
 def _adopt_v4(config: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import MultipleOf
@@ -66,16 +67,17 @@ class Impl:
             if arguments.get(name):
                 raise NotImplementedError(f"MLA_KERNELS does not serve a layer with {name}")
         super().__init__(**arguments)
-        self.supports_quant_query_input = False  # q stays in 16 bits over any cache
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        self._dtype = HALF[torch.get_default_dtype()]
-        self.describe(PAGE_SIZE)  # refuses before the weights are loaded
+        self._precision = get_current_vllm_config().additional_config.get("mla_precision", "accurate")
+        self._dtype = torch.get_default_dtype()
+        # This also refuses a layer before the weights are loaded.
+        self.supports_quant_query_input = self.describe(PAGE_SIZE).rounds_query
 
     def describe(self, page_size: int | None) -> Layer:
-        name = self.kv_cache_dtype
-        cache = STORED[current_platform.fp8_dtype()] if name in _FP8 else _FORMATS.get(name, self._dtype)
-        heads = self.num_heads * self.dcp_world_size
-        return Layer(self._dtype, cache, self.kv_lora_rank, self.qk_rope_head_dim, heads, page_size, self._index_heads)
+        name, dtype = self.kv_cache_dtype, HALF[self._dtype]
+        cache = STORED[current_platform.fp8_dtype()] if name in _FP8 else _FORMATS.get(name, dtype)
+        sizes = (self.kv_lora_rank, self.qk_rope_head_dim, self.num_heads * self.dcp_world_size, page_size)
+        return Layer(dtype, cache, *sizes, self._index_heads, self._precision)
 
     def do_kv_cache_update(
         self,
@@ -103,11 +105,15 @@ class Impl:
     def _attend(
         self, q: Query, rows: Tensor, pages: mla.BlockTable | mla.TopK, layer: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
+        if isinstance(q, Tensor) and q.dtype != self._dtype:
+            out = q.new_empty((*q.shape[:2], self.kv_lora_rank), dtype=self._dtype)
+            options |= {"q_scale": layer._q_scale, "out": out}
         result = mla.decode(
             q,
             self._cache(rows, layer._k_scale),
             pages,
             sm_scale=self.scale,
+            precision=self._precision,
             batch_invariant=self._batch_invariant,
             return_lse=self.need_to_return_lse_for_decode,
             **options,

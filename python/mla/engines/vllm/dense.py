@@ -14,6 +14,8 @@ from mla.engines.vllm import DENSE, _common
 
 # With more new tokens than about this, it costs fewer products to expand the context, as vLLM's prefill does.
 _MOST_DECODED_TOKENS = 128
+# vLLM rounds q to fp8 in two launches of its own, which a smaller step does not win back.
+_FEWEST_ROUNDED_TOKENS = 16
 
 
 @dataclass
@@ -35,15 +37,22 @@ class Builder(base.MLACommonMetadataBuilder):
         self.reorder_batch_threshold = 1 if envs.VLLM_BATCH_INVARIANT else _MOST_DECODED_TOKENS
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=self._masks_shards)
         _common.prepare(vllm_config, layer_names, device, kv_cache_spec.block_size)
+        impls = (vllm_config.compilation_config.static_forward_context[name].impl for name in layer_names)
+        # The size of a step must not decide q's type under batch invariance, or where ranks gather q into buffers.
+        fixed = envs.VLLM_BATCH_INVARIANT or vllm_config.parallel_config.decode_context_parallel_size > 1
+        self._rounding = [] if fixed else [impl for impl in impls if impl.describe(None).rounds_query]
 
     def _build_decode(
         self,
         block_table_tensor: Tensor,
         seq_lens_device: Tensor,
         query_start_loc_device: Tensor,
+        num_decode_tokens: int,
         dcp_tot_seq_lens_device: Tensor | None,
         **_: object,
     ) -> Step:
+        for impl in self._rounding:
+            impl.supports_quant_query_input = num_decode_tokens >= _FEWEST_ROUNDED_TOKENS
         shard_lengths = dcp_tot_seq_lens_device if self._masks_shards else None
         return Step(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, query_start_loc_device, shard_lengths)
 

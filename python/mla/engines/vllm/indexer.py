@@ -29,10 +29,15 @@ def adopt(indexer: Any) -> int | None:
     return heads
 
 
+def select_if_adopted(name: str, q: Tensor, weights: Tensor) -> bool:
+    """Returns whether it has filled the model's buffer of positions."""
+    return name in _adopted and _select(_adopted[name], q, weights, _adopted[name].k_cache.uses_shuffled_layout)
+
+
 def _for_v32(
     hidden: Tensor, name: str, keys: Tensor, q: Tensor, q_scale: None, k: None, weights: Tensor, *rest: Any, **more: Any
 ) -> None:
-    if not (name in _adopted and _select(_adopted[name], q, weights)):
+    if not select_if_adopted(name, q, weights):
         sparse_attn_indexer(hidden, name, keys, q, q_scale, k, weights, *rest, **more)
 
 
@@ -40,11 +45,11 @@ class ForV4(SparseAttnIndexer):
     """V4's compressor has written the keys. With MXFP4 keys, q is a pair of codes and scales, and stays vLLM's."""
 
     def forward(self, hidden: Tensor, q: Tensor | tuple[Tensor, Tensor], k: None, weights: Tensor) -> None:
-        if not (isinstance(q, Tensor) and _select(self, q, weights)):
+        if not (isinstance(q, Tensor) and _select(self, q, weights, shuffled=False)):
             super().forward(hidden, q, k, weights)
 
 
-def _select(operator: Any, q: Tensor, weights: Tensor) -> bool:
+def _select(operator: Any, q: Tensor, weights: Tensor, shuffled: bool) -> bool:
     """Fills the model's buffer of positions, or returns False for a step that is vLLM's."""
     steps = get_forward_context().attn_metadata
     step = steps[operator.k_cache.prefix] if isinstance(steps, dict) else None
@@ -57,7 +62,7 @@ def _select(operator: Any, q: Tensor, weights: Tensor) -> bool:
     mla.select_tokens(
         q[:tokens],
         weights[:tokens],
-        mla.IndexKeys(operator.k_cache.kv_cache),
+        mla.IndexKeys(operator.k_cache.kv_cache, dtype=q.dtype, shuffled=shuffled),
         mla.BlockTable(step.decode.block_table[:requests], visible[:, -1].contiguous()),
         operator.topk_tokens,
         visible=visible.flatten(),

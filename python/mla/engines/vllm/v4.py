@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.models.deepseek_v4.attention import DeepseekV4Indexer
 from vllm.models.deepseek_v4.common.ops import compute_global_topk_indices_and_lens
@@ -32,16 +33,24 @@ class Indexer(DeepseekV4Indexer):
 class Attention(DeepseekV4FlashMLAAttention):
     def __init__(self, vllm_config: Any, *arguments: Any, **options: Any) -> None:
         super().__init__(vllm_config, *arguments, **options)
+        # vLLM's own kernels pad q to this. The sinks keep FlashMLA's 64 or 128 heads.
+        self.padded_heads = pad_to_supported_q_heads(self.n_local_heads)
         described = _model.describe(vllm_config.model_config.hf_text_config.to_dict())
         layers = V4Layers(self.n_local_heads, described.index_heads)
         prepare(layers.configs(_jit.target_of(torch.device(current_platform.device_type))))
         _log.info_once("mla %s is ready for %s", mla.__version__, layers)
 
-    @classmethod
-    def get_padded_num_q_heads(cls, num_heads: int) -> int:
-        """For vLLM's own kernels. FlashMLA's decode, which needs 64, is not among them."""
-        padded: int = pad_to_supported_q_heads(num_heads)
-        return padded
+    def forward_mqa(self, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
+        """Pads the heads for FlashMLA's prefill, and for vLLM's memory profile, which has no metadata."""
+        steps = get_forward_context().attn_metadata
+        missing = self.get_padded_num_q_heads(self.n_local_heads) - self.padded_heads
+        if missing == 0 or (steps is not None and steps[self.swa_cache_layer.prefix].num_prefills == 0):
+            super().forward_mqa(q, kv, positions, output)
+            return
+        padded_q = torch.nn.functional.pad(q, (0, 0, 0, missing))
+        padded_output = torch.empty_like(padded_q)
+        super().forward_mqa(padded_q, kv, positions, padded_output)
+        output.copy_(padded_output[:, : self.padded_heads])
 
     def _get_indexer_cls(self, vllm_config: Any) -> Any:
         served = _model.describe(vllm_config.model_config.hf_text_config.to_dict()).index_heads

@@ -17,17 +17,20 @@ def install():
         return selections[-1]
 
     def logged(q, cache, pages, **options):
-        tokens, heads, _ = (q[0] if isinstance(q, tuple) else q).shape
+        first = q[0] if isinstance(q, tuple) else q
+        tokens, heads, _ = first.shape
         offsets, shard = options.get("qo_indptr"), options.get("shard")
         call = {
             "table": type(pages).__name__,
             "addresses": [tensor.data_ptr() for tensor in pages if tensor is not None],
+            "query": str(first.dtype),
             "cache": cache.format,
             "page_size": cache._layout[3],
             "heads": heads,
             "queries": [tokens // len(pages[0])] * len(pages[0]) if offsets is None else offsets.diff().tolist(),
             "rank": shard and shard.rank,
             "batch_invariant": options.get("batch_invariant", False),
+            "precision": options.get("precision"),
             "extra": options.get("extra") and options["extra"][0]._layout[3],
             "selected": bool(selections),
         }

@@ -23,6 +23,8 @@ def install():
         from engine_rig import vllm_gpu_models
 
         vllm_gpu_models.install()
+        if os.environ["RIG_GPU_MODELS"] == "rocm":
+            vllm_gpu_models.choose_as_on_rocm()
 
 
 def _index(self, hidden_states, qr, positions, rotary_emb):

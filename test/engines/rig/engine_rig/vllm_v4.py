@@ -18,6 +18,8 @@ def install():
 class _SharedExpert(torch.nn.Module):
     """The test model's routed experts give 0, so that rounding cannot change which are chosen."""
 
+    use_native_mega_moe = False
+
     def __init__(self, vllm_config, prefix, **_):
         super().__init__()
         config = vllm_config.model_config.hf_config
