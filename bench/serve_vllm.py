@@ -1,18 +1,20 @@
 """Times the graph of a decode step in vLLM with each attention back end, and checks the replies against transformers.
 
-    python bench/serve_vllm.py                                # every case
-    python bench/serve_vllm.py dense:16:fp8:MLA_KERNELS dense:16:fp8:FLASHMLA --results step.jsonl
+    python bench/serve_vllm.py --results docs/serving.json           # every case; then run publish_serving.py
+    python bench/serve_vllm.py dense:16:fp8:FLASHMLA dense:16:fp8:MLA_KERNELS
 
-A case is MODEL:HEADS:CACHE:BACKEND, and with `:drafts` it verifies n-gram drafts and is not timed. MODEL is dense,
-sparse or v4: the small models of test/engines. It needs vLLM and this package, installed, and a GPU of 80 GB.
-Engines start together, and then take turns on the idle GPU.
+A case is MODEL:HEADS:CACHE:BACKEND. With `:fast` it has that precision, and with `:drafts` it verifies n-gram drafts
+and is not timed. MODEL is dense, sparse or v4: the small models of test/engines. It needs vLLM and this package,
+installed, and a GPU of 80 GB. Engines start together, and then take turns on the idle GPU.
 """
 
 import argparse
+import importlib.metadata
 import itertools
 import json
+import multiprocessing.forkserver
 import os
-import subprocess
+import statistics
 import sys
 import tempfile
 import time
@@ -24,6 +26,7 @@ sys.path += [str(ROOT / "test" / "engines"), str(ROOT / "test" / "engines" / "ri
 
 import models  # noqa: E402
 import torch  # noqa: E402
+from comparison.engine import serve  # noqa: E402
 from engine_rig import OFFLINE  # noqa: E402
 
 OURS = "MLA_KERNELS"
@@ -35,9 +38,12 @@ STOCK = {
     ("sparse", "fp8_ds_mla"): ("FLASHMLA_SPARSE",),
     ("v4", "fp8_ds_mla"): ("FLASHMLA_SPARSE_DSV4",),
 }
-BATCHES, CONTEXT, MOST_TOKENS = (128, 32, 8, 1), 4096, 4608
+BATCHES, CONTEXT, MOST_TOKENS, TURNS = (128, 32, 8, 1), 4096, 4608, 3
 # Beyond 2048 tokens an indexer leaves some out, and transformers', in float32, would leave out others.
-SHORT, LONG = (300, 444, 700, 1500), (2500, 3000, 3500, 4000)
+SHORT, LONG = (700, 500, 444, 300), (4000, 3500, 3000, 2500)
+# Importing these takes longer than the rest of an engine's start, so one process does it and the engines are its forks.
+PRELOADED = ["vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner"]
+PROCESSES = multiprocessing.get_context("forkserver")
 
 
 class Case(NamedTuple):
@@ -45,84 +51,131 @@ class Case(NamedTuple):
     heads: int
     cache: str
     backend: str
-    drafts: bool
+    variant: str = ""
 
     def __str__(self) -> str:
-        return ":".join(map(str, self[:4])) + ":drafts" * self.drafts
+        return ":".join(map(str, self)).rstrip(":")
 
 
 def parse_case(text: str) -> Case:
-    model, heads, cache, backend, *rest = text.split(":")
-    if model not in KINDS or rest not in ([], ["drafts"]):
+    model, heads, cache, backend, *variant = text.split(":")
+    if model not in KINDS or variant not in ([], ["drafts"], ["fast"]):
         raise ValueError(text)
-    return Case(model, int(heads), cache, backend, bool(rest))
+    return Case(model, int(heads), cache, backend, *variant)
 
 
 def all_cases() -> list[Case]:
-    timed = itertools.product(STOCK.items(), (16, 128))
-    cases = [
-        Case(model, heads, cache, name, False) for ((model, cache), names), heads in timed for name in (*names, OURS)
-    ]
-    return cases + [Case(model, 16, cache, OURS, True) for model, cache in STOCK]
+    cases = []
+    for (model, cache), names in STOCK.items():
+        cases += [Case(model, heads, cache, name) for heads in (16, 128) for name in (*names, OURS)]
+        cases += [Case(model, 128, cache, OURS, "fast")] if cache == "fp8" else []
+        cases += [Case(model, 16, cache, OURS, "drafts")]
+    return cases
 
 
-def make_prompts(lengths: tuple[int, ...]) -> list[list[int]]:
+def make_prompts(*rounds: tuple[int, ...]) -> list[list[list[int]]]:
     """Each holds every token, so that an n-gram draft is always found."""
     generator = torch.Generator().manual_seed(0)
     shuffles = (torch.randperm(models.VOCABULARY, generator=generator).tolist() for _ in itertools.count())
     tokens = itertools.chain.from_iterable(shuffles)
-    return [(next(shuffles) + list(itertools.islice(tokens, length)))[:length] for length in lengths]
+    return [[(next(shuffles) + list(itertools.islice(tokens, n)))[:n] for n in lengths] for lengths in rounds]
+
+
+SHORT_PROMPTS, LONG_PROMPTS, TIMED_PROMPTS = make_prompts(SHORT, LONG, (CONTEXT,) * BATCHES[0])
 
 
 class Engine:
-    """A case's process. It appends its answers to a file, and takes its turn when its input closes."""
+    """A case's process, which comparison/engine.py describes. Once it has failed, every call returns None."""
 
-    def __init__(self, case: Case, model: Path, logs: Path) -> None:
-        self.case, self.log = case, logs / f"{case}.log"
-        self.result: dict[str, Any] = {"case": str(case)}
+    def __init__(self, case: Case, logs: Path) -> None:
+        self.case, self._log = case, logs / f"{case}.log"
+        self.result: dict[str, Any] = {}
+        self.replies: list[dict[str, Any]] = []
+        drafts = case.variant == "drafts"
         options = {
-            "model": str(model),
+            "model": str(logs / f"{case.model}{case.heads}"),
             "attention_backend": case.backend,
             "kv_cache_dtype": case.cache,
             "max_model_len": MOST_TOKENS,
-            "kv_cache_memory_bytes": (600 if case.drafts else 800 if case.cache == "fp8" else 1500) << 20,
+            "kv_cache_memory_bytes": (400 if drafts else 1600 if case.cache == "auto" else 1000) << 20,
+            "additional_config": {"mla_precision": "fast"} if case.variant == "fast" else {},
         }
-        job = {"options": options, "drafts": case.drafts, "v4": case.model == "v4", "batches": BATCHES}
-        job |= {"checked": make_prompts(SHORT + LONG), "timed": make_prompts((CONTEXT,) * BATCHES[0])}
-        self._job = logs / f"{case}.json"
-        self._job.write_text(json.dumps(job))
-        self._answers = self._job.with_suffix(".answers")
-        self._answers.write_text("")
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, ROOT / "bench" / "comparison" / "engine.py", self._job, self._answers],
-                env=os.environ | OFFLINE | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+        calls = [
+            ("start", case.model, drafts, [1, 8] if drafts else sorted(BATCHES), options),
+            ("answer", SHORT_PROMPTS, LONG_PROMPTS),
+            *([] if drafts else [("fill", TIMED_PROMPTS, MOST_TOKENS - CONTEXT)]),
+        ]
+        self._log.touch()
+        self._pipe, theirs = PROCESSES.Pipe()
+        self._process = PROCESSES.Process(target=serve, args=(theirs, self._log, calls))
+        self._process.start()
+        theirs.close()
 
-    def wait_for(self, stage: str, deadline: float) -> bool:
-        """Stops an engine that is late."""
-        while True:
-            alive = self.process.poll() is None
-            for line in self._answers.read_text().split("\n")[:-1]:
-                self.result |= json.loads(line)
-            if stage in self.result:
-                return True
-            if not alive or time.monotonic() > deadline:
-                self.stop()
-                self.result["failure"] = f"no '{stage}':\n{self.log.read_text()[-3000:]}"
-                return False
-            time.sleep(0.05)
+    def send(self, *call: object) -> None:
+        try:
+            if "failure" not in self.result:
+                self._pipe.send(call)
+        except OSError:
+            self._fail("ended")
 
-    def take_turn(self) -> None:
-        self.process.stdin.close()
-        self.wait_for("timed", time.monotonic() + 30)
+    def receive(self, deadline: float) -> Any:
+        try:
+            if "failure" in self.result:
+                return None
+            if self._pipe.poll(max(deadline - time.monotonic(), 0)):
+                return self._pipe.recv()
+        except (EOFError, OSError):
+            return self._fail("ended")
+        return self._fail("was late")
 
     def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self._process.kill()
+        self._process.join()
+
+    def _fail(self, how: str) -> None:
+        self.stop()
+        self.result["failure"] = f"the engine {how}"
+        print(f"{self.case} {how}:\n{self._log.read_text()[-2000:]}", file=sys.stderr)
+
+
+def collect(engines: list[Engine], deadline: float) -> dict[Engine, Any]:
+    """The next answer of each that has not failed."""
+    answers = {engine: engine.receive(deadline) for engine in engines}
+    return {engine: answer for engine, answer in answers.items() if "failure" not in engine.result}
+
+
+def ask(engines: list[Engine], deadline: float, *call: object) -> dict[Engine, Any]:
+    for engine in engines:
+        engine.send(*call)
+    return collect(engines, deadline)
+
+
+def run(engines: list[Engine], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    timed = [engine for engine in engines if engine.case.variant != "drafts"]
+    collect(engines, deadline)  # the three calls that an engine starts with
+    for engine, replies in collect(engines, deadline).items():
+        engine.replies = replies
+    collect(timed, deadline)
+    for batch in BATCHES:
+        deadline = time.monotonic() + patience
+        times: dict[Engine, list[float]] = {}
+        for engine, reply in ask(timed, deadline, "shrink", batch).items():
+            engine.replies[len(SHORT + LONG) :] = [reply]
+            times[engine] = []
+        for _, engine in itertools.product(range(TURNS), times):
+            times[engine] += ask([engine], deadline, "time").get(engine, [torch.nan])
+        for engine, found in times.items():
+            engine.result.setdefault("microseconds", {})[batch] = round(statistics.median(found), 1)
+    for engine, (replays, shortfalls) in ask(engines, deadline, "counts").items():
+        engine.result["replays"] = replays
+        if engine.case.model != "dense":
+            engine.result |= {"choices": len(shortfalls), "shortfall": largest(shortfalls, 6)}
+
+
+def largest(values: list[float], digits: int = 3) -> float:
+    """NaN if any is, or if there is none."""
+    return round(torch.tensor(values or [torch.nan]).max().item(), digits)
 
 
 def difference(first: dict[str, Any], second: dict[str, Any]) -> float:
@@ -131,77 +184,78 @@ def difference(first: dict[str, Any], second: dict[str, Any]) -> float:
     for ours, theirs, *tokens in zip(
         first["logprobs"], second["logprobs"], first["tokens"], second["tokens"], strict=False
     ):
-        gaps += [value - dict(theirs)[token] for token, value in ours if token in dict(theirs)] or [torch.inf]
+        gaps += [abs(value - dict(theirs)[token]) for token, value in ours if token in dict(theirs)] or [torch.inf]
         if tokens[0] != tokens[1]:
             break
-    return torch.tensor(gaps).abs().max().item()
+    return largest(gaps)
 
 
-def judge(engine: Engine, reference: Any, earlier: dict[Case, dict[str, Any]]) -> None:
-    """`error` is from transformers, and `difference` from the first stock back end, over the timed request too."""
-    case, result = engine.case, engine.result
-    replies = result["checked"] + ([result["timed"]] if result.get("timed") else [])
-    prompts = make_prompts(SHORT + LONG) + make_prompts((CONTEXT,) * BATCHES[0])[-1:]
-    comparable = list(zip(prompts, replies, strict=False))[: None if case.model == "dense" else len(SHORT)]
-    result["error"] = torch.tensor([models.error(reference, *pair) for pair in comparable]).max().item()
-    first_stock = STOCK.get((case.model, case.cache), [None])[0]
-    stock = earlier.get(case._replace(backend=first_stock, drafts=False))
-    if stock and stock is not result and stock.get("timed"):
-        pairs = zip(replies, [*stock["checked"], stock["timed"]], strict=False)
-        result["difference"] = torch.tensor([difference(*pair) for pair in pairs]).max().item()
+def judge(engine: Engine, reference: Any, engines: list[Engine]) -> None:
+    """`error` is from transformers, and `difference` from the furthest stock back end with the same cache.
+
+    Both leave out the requests in which an indexer had to choose. `difference_beyond` is over those.
+    """
+    prompts = SHORT_PROMPTS + LONG_PROMPTS + TIMED_PROMPTS[-1:]
+    whole = len(prompts if engine.case.model == "dense" else SHORT)
+    pairs = zip(prompts, engine.replies[:whole], strict=False)
+    engine.result["error"] = largest([models.error(reference, *pair) for pair in pairs])
+    stock = [e for e in engines if e is not engine and e.case[:3] == engine.case[:3] and e.case.backend != OURS]
+    for name, part in (("difference", slice(whole)), ("difference_beyond", slice(whole, None))):
+        pairs = [pair for other in stock for pair in zip(engine.replies[part], other.replies[part], strict=False)]
+        if pairs:
+            engine.result[name] = largest([difference(*pair) for pair in pairs])
 
 
-def summary(result: dict[str, Any]) -> str:
-    times = (
-        " ".join(f"{result['microseconds'][str(batch)]:7.1f}" for batch in BATCHES[::-1]) if result.get("timed") else ""
-    )
-    checks = " ".join(f"{name} {result[name]:.3f}" for name in ("error", "difference") if name in result)
-    return f"{result['case']:46} {times:31}  {checks}  replays {result.get('replays')} {result.get('failure', '')}"
+def is_right(case: Case, result: dict[str, Any]) -> bool:
+    """A stock back end need only run."""
+    if "failure" in result or case.backend != OURS:
+        return "failure" not in result
+    fp8_bound = models.FP8_QUERY_BOUND if case.variant == "fast" else models.FP8_BOUND
+    bound = models.BOUND if case.cache == "auto" else fp8_bound
+    replayed = any((queries > 1) == (case.variant == "drafts") for queries in result["replays"])
+    close = result["error"] < bound and result.get("difference", 0) < bound
+    return replayed and close and result.get("shortfall", 0) < models.SHORTFALL_BOUND
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", type=parse_case, default=all_cases())
-    parser.add_argument("--together", type=int, default=16, help="engines that share the GPU (default: 16)")
+    parser.add_argument("--together", type=int, default=17, help="engines that share the GPU (default: 17)")
     parser.add_argument("--patience", type=float, default=600, help="seconds that they may take to start")
     parser.add_argument("--logs", type=Path, help="a folder for the models and the engines' logs")
-    parser.add_argument("--results", type=Path, default=os.devnull, help="a file for each case's result, as JSON")
+    parser.add_argument("--results", type=Path, default=os.devnull, help="a file for the results, as JSON")
     options = parser.parse_args()
     logs = options.logs or Path(tempfile.mkdtemp(prefix="mla-serve-"))
 
+    os.environ.update(OFFLINE, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_USE_FLASHINFER_SAMPLER="0")
+    PROCESSES.set_forkserver_preload(PRELOADED)
+    multiprocessing.forkserver.ensure_running()
     references = {}
     for model, heads in dict.fromkeys(case[:2] for case in options.cases):
         sizes = {"num_attention_heads": heads, "max_position_embeddings": 8192}
         sizes |= {} if model == "v4" else {"num_key_value_heads": heads}
         references[model, heads] = models.make(logs / f"{model}{heads}", KINDS[model], **sizes)
 
-    results: dict[Case, dict[str, Any]] = {}
-    print(f"microseconds at batch {', '.join(map(str, BATCHES[::-1]))}; replays by query tokens a request", flush=True)
+    versions = {name: importlib.metadata.version(name) for name in ("vllm", "torch", "triton", "transformers")}
+    engines: list[Engine] = []
     for first in range(0, len(options.cases), options.together):
-        cases = options.cases[first : first + options.together]
-        engines = [Engine(case, logs / f"{case.model}{case.heads}", logs) for case in cases]
         try:
-            deadline = time.monotonic() + options.patience
-            for engine in [engine for engine in engines if engine.wait_for("ready", deadline)]:
-                engine.take_turn()
+            engines += (Engine(case, logs) for case in options.cases[first : first + options.together])
+            run(engines[first:], options.patience)
         finally:
-            for engine in engines:
+            for engine in engines[first:]:
                 engine.stop()
-        results |= {engine.case: engine.result for engine in engines}
-        for engine in engines:
-            if "checked" in engine.result:
-                judge(engine, references[engine.case[:2]].to("cuda" if torch.cuda.is_available() else "cpu"), results)
-            print(summary(engine.result), flush=True)
-            with options.results.open("a") as file:
-                print(json.dumps(engine.result), file=file)
+        for engine in engines[first:]:
+            if engine.replies:
+                judge(engine, references[engine.case[:2]].cuda(), engines)
+            print(engine.case, json.dumps(engine.result), flush=True)
         torch.cuda.empty_cache()
+        results = {str(engine.case): engine.result for engine in engines}
+        lines = (f" {json.dumps(name)}: {json.dumps(result)}" for name, result in results.items())
+        setting = json.dumps({"gpu": torch.cuda.get_device_name(), **versions})
+        options.results.write_text(f'{{"setting": {setting},\n' + ",\n".join(lines) + "}\n")
 
-    def is_right(case: Case) -> bool:
-        result, bound = results[case], models.BOUND if case.cache == "auto" else models.FP8_BOUND
-        replayed = any((queries != "1") == case.drafts for queries in result.get("replays", ()))
-        return "failure" not in result and (case.backend != OURS or (replayed and result["error"] < bound))
-
-    if wrong := [str(case) for case in results if not is_right(case)]:
+    if wrong := [str(engine.case) for engine in engines if not is_right(engine.case, engine.result)]:
         sys.exit(f"failed: {' '.join(wrong)}")
 
 
