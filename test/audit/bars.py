@@ -33,7 +33,7 @@ SHORTFALLS = {
     # The scheduler alone takes over 500.
     **_short("instructions before the first rows", {"bf16": 850, "fp8": 850, "fp8-fast": 850}),
     # Expanding and the products take longer than reading so few bytes.
-    **_short(_REPLAYED, {"ds_v41_fp4-sparse": 78}, ["gfx942"]),
+    **_short(_REPLAYED, {"ds_v41-sparse": 72, "ds_v41_fp4-sparse": 78}, ["gfx942"]),
     **_short(_REPLAYED, {"ds_v41_fp4-sparse": 37}, ["gfx950"]),
     # Loads that go through registers have too few of them: at 64 rows, those for one stage.
     **_short(_IN_FLIGHT, {"fp8-other-64-rows": 14, "mxfp4-64-rows": 5.7, "ds_v4-sparse-64-rows": 14}),
@@ -42,6 +42,8 @@ SHORTFALLS = {
     **_short(_IN_FLIGHT, {"ds_v32-sparse-64-rows": 16}, ["gfx942"]),
     # Products in fp8 take half the time of the others, and their softmax as long.
     **_short("valu clocks per token", {"fp8-q-fast-64-rows": 19.5}, ["gfx950"]),
+    # Expanding under an e4m3 scale takes longer than gfx950's products.
+    **_short("valu clocks per token", {"ds_v41_fp4-sparse-64-rows": 35}, ["gfx950"]),
     # At 32 tokens the writes of expanded values meet in gfx950's banks.
     **_short(
         "lds clocks per token",
@@ -116,7 +118,7 @@ def of_main_loop(figures: Figures) -> list[Bar]:
     ]
     if name in ("bf16", "fp8", "fp8-fast"):
         bars.append(Bar("instructions before the first rows", figures.start.instructions, 400))
-    if name in ("ds_v32-sparse", "ds_v4-sparse", "ds_v41_fp4-sparse"):
+    if name in ("ds_v32-sparse", "ds_v4-sparse", "ds_v41-sparse", "ds_v41_fp4-sparse"):
         bars.append(Bar(_REPLAYED, figures.replayed_clocks, figures.budget))
     for part, counted in (("start", figures.start), ("merge", figures.merge)):
         bars.append(Bar(f"round trips for the parameters in the {part}", counted.parameter_trips, 1))
