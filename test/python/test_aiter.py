@@ -7,6 +7,7 @@ from reference import DEVICE, SM_SCALE, Batch, assert_close, attend, ints, randn
 
 import mla
 from mla.compat import aiter
+from mla.compat.aiter.ops.triton.attention.sparse_mla import sparse_mla_fwd
 
 
 class Fp8Call:
@@ -154,8 +155,28 @@ def test_quantisation():
     assert torch.equal(static.float(), dynamic.float())
 
 
+@pytest.mark.parametrize(
+    ("heads", "q", "kv", "latent", "runs"),
+    [
+        (48, "bf16", "bf16", 512, True),
+        (96, "bf16", "fp8", 256, True),
+        (128, "fp8", "fp8", 512, True),
+        (272, "bf16", "bf16", 512, False),
+        (32, "fp16", "bf16", 512, False),
+        (32, "bf16", "i8", 512, False),
+        (32, "bf16", "bf16", 128, False),
+    ],
+)
+def test_vllm_is_told_that_no_shape_needs_padded_heads(heads, q, kv, latent, runs):
+    types = getattr(aiter.dtypes, q), getattr(aiter.dtypes, kv)
+    answer = aiter.get_mla_decode_shape_support(heads, 4, *types, v_head_dim=latent, return_lse=True, causal=False)
+    assert answer.native is answer.supported is runs
+
+
 def test_what_cannot_be_honoured_raises():
     call = Fp8Call()
+    with pytest.raises(NotImplementedError, match=r"sparse_mla_fwd: .* --attention-backend MLA_KERNELS"):
+        sparse_mla_fwd(call.q)
     with pytest.raises(NotImplementedError, match="topk"):
         aiter.get_mla_metadata_v1(*call.plan, topk=2048)
     with pytest.raises(NotImplementedError, match="partial_lse"):

@@ -123,6 +123,12 @@ def test_a_format_is_never_guessed_from_its_size(size, width, stored):
         flash_mla_with_kvcache(*sparse_call(rows, randn(16, width)))
 
 
+def test_the_row_of_v41_that_is_refused_reads_right_once_its_format_is_named():
+    row = torch.tensor([[[0x78] * 512 + [119] * 16]], dtype=torch.uint8, device=DEVICE)  # 256, times 2^-8
+    out = mla.decode(randn(1, 16, 512) * 0, mla.Cache.ds_v41(row), mla.TopK(ints([[0]])), sm_scale=1.0)
+    assert (out == 1).all()
+
+
 @pytest.mark.parametrize(("name", "size", "width"), [("V32", 656, 576), *(("V32_NO_ROPE", n, 512) for n in (528, 656))])
 def test_a_named_format_is_read(name, size, width):
     q, rows = randn(1, 16, width), ds_v32_rows(randn(1, 576))

@@ -3,6 +3,7 @@
 from mla.compat.aiter import dtypes
 from mla.compat.aiter.mla import mla_decode_fwd
 from mla.compat.aiter.ops.attention import (
+    get_mla_decode_shape_support,
     get_mla_metadata_info_v1,
     get_mla_metadata_v1,
     mla_decode_stage1_asm_fwd,
@@ -13,6 +14,7 @@ from mla.compat.aiter.ops.quant import dynamic_per_tensor_quant, static_per_tens
 __all__ = [
     "dtypes",
     "dynamic_per_tensor_quant",
+    "get_mla_decode_shape_support",
     "get_mla_metadata_info_v1",
     "get_mla_metadata_v1",
     "mla_decode_fwd",

@@ -11,10 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mla._checks import FP8, expect_tensor
+from mla._checks import FP8, HALF, LATENT_WIDTHS, MAX_HEADS, expect_tensor
 from mla.compat.aiter.mla import mla_decode_fwd
 
-__all__ = ["get_mla_metadata_info_v1", "get_mla_metadata_v1", "mla_decode_stage1_asm_fwd", "mla_reduce_v1"]
+__all__ = [
+    "get_mla_decode_shape_support",
+    "get_mla_metadata_info_v1",
+    "get_mla_metadata_v1",
+    "mla_decode_stage1_asm_fwd",
+    "mla_reduce_v1",
+]
+
+
+class _Support(NamedTuple):
+    native: bool
+    supported: bool
 
 
 class _Finished(NamedTuple):
@@ -27,6 +38,23 @@ class _Finished(NamedTuple):
 
 # By the storage of splitLse. It lets mla_reduce_v1 refuse partial results that came from elsewhere.
 _finished: weakref.WeakKeyDictionary[torch.UntypedStorage, _Finished] = weakref.WeakKeyDictionary()
+
+
+def get_mla_decode_shape_support(
+    num_heads: int,
+    max_seqlen_qo: int,
+    q_dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    *,
+    v_head_dim: int = 512,
+    return_lse: bool = False,
+    causal: bool = True,
+) -> _Support:
+    """vLLM asks this before it pads the heads. Every shape that runs is native, with any query tokens, mask or LSE."""
+    unquantized = {q_dtype, kv_dtype} - set(FP8)
+    runs = len(unquantized) <= 1 and unquantized <= set(HALF)
+    runs &= 1 <= num_heads <= MAX_HEADS and v_head_dim in LATENT_WIDTHS
+    return _Support(runs, runs)
 
 
 def get_mla_metadata_info_v1(
