@@ -16,7 +16,7 @@ PAGE_SIZE = 64  # what the back ends ask their engines for
 _ROPE_WIDTHS = (32, 64)  # engines lay out the rows of a model without RoPE in several ways
 _MOST_QUERIES = 128  # more query tokens in a request choose no other kernel
 _V4_WINDOW_PAGE = 64
-_INDEX_KEYS = {"gfx942": "shuffled_e4m3fnuz", "gfx950": "shuffled_e4m3fn"}  # as vLLM writes them on ROCm
+_INDEX_KEYS = {"gfx942": "shuffled_e4m3fnuz", "gfx950": "shuffled_e4m3fn"}  # as vLLM writes V3.2's on ROCm
 
 _log = logging.getLogger("mla")
 
@@ -68,7 +68,7 @@ class Layer:
                 for query, n in itertools.product(query_types, sorted(set(rows)))
             ),
             Append(target, self.dtype, self.cache, self.latent, self.rope),
-            *_others(target, self.index_heads),
+            *_others(target, self.index_heads, _INDEX_KEYS.get(target, "fp8_e4m3fn")),
         ]
 
 
@@ -81,16 +81,16 @@ class V4Layers:
 
     def configs(self, target: str) -> list[Config]:
         rows = 0 if target == "cpu" else _jit.kernel_rows(1, 1, self.heads, False)
-        window = Decode(target, "bf16", "ds_v4", "bf16", "top_k", 512, 0, self.heads, _V4_WINDOW_PAGE, rows=rows)
-        return [window, replace(window, extra="ds_v4"), *_others(target, self.index_heads)]
+        cache = "ds_v4_fnuz" if target == "gfx942" else "ds_v4"
+        window = Decode(target, "bf16", cache, "bf16", "top_k", 512, 0, self.heads, _V4_WINDOW_PAGE, rows=rows)
+        return [window, replace(window, extra="ds_v4"), *_others(target, self.index_heads, "fp8_e4m3fn")]
 
 
 def serves_indexer(heads: object, width: object, k: object) -> bool:
     return heads in _select.HEADS and width == 128 and isinstance(k, int) and k <= _select._MAX_K
 
 
-def _others(target: str, index_heads: int | None) -> list[Config]:
-    keys = _INDEX_KEYS.get(target, "fp8_e4m3fn")
+def _others(target: str, index_heads: int | None, keys: str) -> list[Config]:
     indexer = [] if index_heads is None else [SelectTokens(target, keys, "block_table", index_heads)]
     return [*indexer, *([] if target == "cpu" else [KernelRows("cpu")])]
 

@@ -134,12 +134,16 @@ def test_glm_5_in_its_rocm_class_with_our_indexer_over_shuffled_keys(vllm, model
 
 
 @pytest.mark.parametrize(
-    ("kind", "sizes", "reason"),
-    [("deepseek_v32", SPARSE, "no fp8_ds_mla cache on ROCm"), ("deepseek_v4", V4, "binds its layers to aiter")],
+    ("kind", "setting", "reason"),
+    [
+        ("deepseek_v32", {"kv_cache_dtype": "fp8_ds_mla"}, "no fp8_ds_mla cache on ROCm"),
+        ("deepseek_v4", {"kv_cache_dtype": "fp8_e4m3"}, "no fp8_e4m3 cache for V4 on ROCm"),
+        ("deepseek_v4", {"kernel_config": {"monokernel": True}}, "cannot serve V4 with --monokernel"),
+    ],
 )
-def test_what_rocm_cannot_serve_is_refused(kind, sizes, reason, vllm, model):
-    vllm.environment["RIG_GPU_MODELS"] = "rocm"
-    assert reason in vllm.refusal(options(model(kind, **sizes), kv_cache_dtype="fp8_ds_mla"))
+def test_what_rocm_cannot_serve_is_refused(kind, setting, reason, vllm, model):
+    vllm.environment["RIG_GPU_MODELS"], sizes = ("v4_gfx942", V4) if kind == "deepseek_v4" else ("rocm", SPARSE)
+    assert reason in vllm.refusal(options(model(kind, **sizes), **setting))
 
 
 def v4_options(model):
@@ -156,6 +160,18 @@ def test_v4_with_all_compiled_at_start_up(vllm, model, prompts):
     decodes = {(call["cache"], call["extra"], call["selected"]) for call in vllm.calls[-12:] if call["page_size"] == 64}
     assert decodes >= {("ds_v4", None, False), ("ds_v4", 64, True), ("ds_v4", 2, False)}
     assert sorted(os.listdir(kernels)) == result.libraries
+    assert len(vllm.shortfalls) >= 7
+    assert vllm.shortfalls.max() < SHORTFALL_BOUND
+
+
+def test_v4_in_its_rocm_class_with_the_encodings_of_gfx942(vllm, model, prompts):
+    """The window and the indexer's q are e4m3fnuz. vLLM's own compressor writes the other rows and the keys."""
+    vllm.environment["RIG_GPU_MODELS"] = "v4_gfx942"
+    v4 = model("deepseek_v4", **V4)
+    assert vllm.answer(v4, [prompts(124, 148)], v4_options(v4)).errors[0] < FP8_BOUND
+    assert "Fused the C4 compressor GEMMs in 3 " in vllm.log, "the model must find our layers after loading"
+    decodes = {(call["cache"], call["extra"], call["selected"]) for call in vllm.calls[-3:]}
+    assert decodes == {("ds_v4_fnuz", None, False), ("ds_v4_fnuz", 64, True), ("ds_v4_fnuz", 2, False)}
     assert len(vllm.shortfalls) >= 7
     assert vllm.shortfalls.max() < SHORTFALL_BOUND
 

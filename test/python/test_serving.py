@@ -1,5 +1,6 @@
 """What the engines' back ends do without an engine. test/engines has the rest."""
 
+import dataclasses
 import importlib.metadata
 import json
 import pkgutil
@@ -20,9 +21,9 @@ SELECT = _configs.SelectTokens("sm_90a", "fp8_e4m3fn", "block_table", 64)
 
 @pytest.fixture
 def command(tmp_path):
-    def write(config, flags=""):
+    def write(config, flags="", target="sm_90a"):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-        return ["--target", "sm_90a", "--model", str(tmp_path), *flags.split()]
+        return ["--target", target, "--model", str(tmp_path), *flags.split()]
 
     return write
 
@@ -67,17 +68,20 @@ def test_on_rocm_the_indexer_reads_shuffled_keys(target, keys):
     assert _configs.SelectTokens(target, keys, "block_table", 64) in configs
 
 
-def test_v4_gets_just_what_its_layers_load(command, monkeypatch):
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942", "gfx950"])
+def test_v4_gets_just_what_its_layers_load(target, command, monkeypatch):
     loaded = set()
-    monkeypatch.setattr(_jit, "target_of", lambda device: "sm_90a")
+    monkeypatch.setattr(_jit, "target_of", lambda device: target)
     monkeypatch.setattr(_ops, "_load", lambda config: loaded.add(config) or (lambda *_: None))
     monkeypatch.setattr(_ops, "decode_kernel", _ops.decode_kernel.__wrapped__)
-    window, *compressed = (mla.Cache.ds_v4(torch.empty(1, size, 584, dtype=torch.uint8)) for size in (64, 64, 2))
+    codes = torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn
+    window = mla.Cache.ds_v4(torch.empty(1, 64, 584, dtype=torch.uint8), dtype=codes)
+    compressed = [mla.Cache.ds_v4(torch.empty(1, size, 584, dtype=torch.uint8)) for size in (64, 2)]
     q, rows = torch.empty(3, 16, 512, dtype=torch.bfloat16), mla.TopK(torch.zeros(3, 128, dtype=torch.int32))
     for extra in (None, *((cache, rows) for cache in compressed)):
         mla.decode(q, window, rows, extra=extra, sm_scale=1.0, out=torch.empty_like(q))
-    built = build._configs(build._parse(command(V4, "--tensor-parallel 4")))
-    assert set(built) == loaded | {SELECT, _configs.KernelRows("cpu")}
+    built = build._configs(build._parse(command(V4, "--tensor-parallel 4", target)))
+    assert set(built) == loaded | {dataclasses.replace(SELECT, target=target), _configs.KernelRows("cpu")}
 
 
 @pytest.mark.parametrize(("config", "flags"), [(V3 | {"dtype": "float16"}, ""), (V3, "--query fp16")])
@@ -138,6 +142,8 @@ def test_another_release_of_an_engine_is_told_why_and_not_touched(engine, versio
         "aiter:mla_prefill_ps_asm_fwd",
         "aiter.mla:get_mla_v4_nm_ps_workspace",
         "aiter.ops.attention:mla_decode_asm_query",
+        "aiter.ops.triton:gluon",
+        "aiter.ops.triton.attention.mla",
         "flash_mla:sparse_decode_num_sm_parts",
     ],
 )

@@ -40,6 +40,12 @@ def register() -> None:
     VllmConfig.try_verify_and_update_config = choose_and_verify
 
 
+def is_chosen(config: Any) -> bool:
+    """Whether a sparse model's layers are ours. One process may load several models."""
+    chosen = config.attention_config.backend
+    return chosen is not None and chosen.name == SPARSE
+
+
 def _member(name: str) -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -56,10 +62,10 @@ def _choose(config: Any) -> str:
     model = config.model_config.hf_text_config.to_dict()
     if not (is_sparse(model) or is_v4(model)):
         return DENSE
-    if current_platform.is_rocm():
+    if is_v4(model):
+        _adopt_v4(config, "v4_rocm" if current_platform.is_rocm() else "v4")
+    elif current_platform.is_rocm():
         _adopt_on_rocm(config)
-    elif is_v4(model):
-        _adopt_v4(config)
     return SPARSE
 
 
@@ -73,7 +79,7 @@ def _adopt_on_rocm(config: Any) -> None:
         config.model_config.model_class_overrides.setdefault(name, f"{__name__}.v32_rocm:{_V32[0]}")
 
 
-def _adopt_v4(config: Any) -> None:
+def _adopt_v4(config: Any, module: str) -> None:
     """V4's layers never ask a back end what it supports."""
     from vllm import envs
 
@@ -82,4 +88,4 @@ def _adopt_v4(config: Any) -> None:
         raise ValueError(f"{DENSE} serves {_V4}, but not {name}")
     if envs.VLLM_BATCH_INVARIANT:
         raise ValueError(f"{DENSE} has no batch invariance for a sparse model")
-    config.model_config.model_class_overrides.setdefault(_V4, f"{__name__}.v4:{_V4}")
+    config.model_config.model_class_overrides.setdefault(_V4, f"{__name__}.{module}:{_V4}")

@@ -5,6 +5,7 @@ vLLM's indexer keeps the steps with a prompt in them, and context parallelism, f
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer, sparse_attn_indexer
@@ -42,10 +43,13 @@ def _for_v32(
 
 
 class ForV4(SparseAttnIndexer):
-    """V4's compressor has written the keys. With MXFP4 keys, q is a pair of codes and scales, and stays vLLM's."""
+    """V4's compressor has written the keys. With MXFP4 keys, q is a pair of codes and scales, and stays vLLM's.
+
+    On gfx942 the keys are e4m3fn but q is e4m3fnuz, at most 224. Read as e4m3fn it is doubled, which changes no choice.
+    """
 
     def forward(self, hidden: Tensor, q: Tensor | tuple[Tensor, Tensor], k: None, weights: Tensor) -> None:
-        if not (isinstance(q, Tensor) and _select(self, q, weights, shuffled=False)):
+        if not (isinstance(q, Tensor) and _select(self, q.view(torch.float8_e4m3fn), weights, shuffled=False)):
             super().forward(hidden, q, k, weights)
 
 

@@ -10,7 +10,7 @@ from vllm.models.deepseek_v32.amd import model
 from vllm.models.deepseek_v32.amd.rocm import DeepseekV32MLAAttention
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
-from mla.engines.vllm import SPARSE, indexer
+from mla.engines.vllm import indexer, is_chosen
 
 DeepseekV32ForCausalLM = model.DeepseekV32ForCausalLM
 
@@ -33,8 +33,7 @@ class Attention(DeepseekV32MLAAttention, _Unbound):
 
 
 def _make_attention(**options: Any) -> Any:
-    chosen = options["vllm_config"].attention_config.backend
-    return (Attention if chosen is not None and chosen.name == SPARSE else DeepseekV32MLAAttention)(**options)
+    return (Attention if is_chosen(options["vllm_config"]) else DeepseekV32MLAAttention)(**options)
 
 
 model.DeepseekV32MLAAttention = _make_attention

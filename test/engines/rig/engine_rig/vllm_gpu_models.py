@@ -43,7 +43,7 @@ def install():
     indexer.sparse_attn_indexer = lambda _hidden, name, *rest, **_: _choose(name, rest[11], 1)
     SparseAttnIndexer.forward = lambda self, *_: _choose(self.k_cache.prefix, self.topk_indices_buffer, 4)
     # Transformers sees only requests for which every key is chosen, so the indexer's q may be anything.
-    attention.fused_indexer_q_rope_quant = lambda _, q, _angles, w, *_s, **_o: (q.to(torch.float8_e4m3fn), w.float())
+    attention.fused_indexer_q_rope_quant = lambda _, q, _angles, w, *_s, **_o: (q.to(_fp8()), w.float())
     name = "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert"
     _operators.define(
         f"{name}(Tensor q, Tensor kv, Tensor! rows, Tensor slots, Tensor positions, Tensor angles, int heads, "
@@ -63,6 +63,10 @@ def choose_as_on_rocm():
     plug_in._choose = deceived
     SparseAttnIndexer.forward_hip = lambda self, *_: _choose(self.k_cache.prefix, self.topk_indices_buffer, 1)
     vllm_indexer.watch_on_rocm(DeepseekV32MLAAttention, _record)
+
+
+def _fp8():
+    return current_platform.fp8_dtype()
 
 
 def _convert(values, source, target, rounding, original=interpreter._convert_float):
@@ -97,7 +101,8 @@ def _insert(q, kv, rows, slots, positions, angles, _heads, eps, page_size):
     """Writes V4's window cache, and returns q normed and turned."""
     cos, sin = angles.float().chunk(2, 1)
     rotary = mla.Rotary(positions, cos, sin, "interleaved")
-    mla.append(mla.Cache.ds_v4(rows.unflatten(1, (page_size, -1))), kv[:, :448], kv[:, 448:], slots, rotary=rotary)
+    window = mla.Cache.ds_v4(rows.unflatten(1, (page_size, -1)), dtype=_fp8())
+    mla.append(window, kv[:, :448], kv[:, 448:], slots, rotary=rotary)
     normed = torch.rms_norm(q.float(), q.shape[-1:], None, eps)
     torch.view_as_complex(normed[..., 448:].unflatten(2, (-1, 2))).mul_(torch.complex(cos, sin)[positions, None])
     return normed.to(q.dtype)

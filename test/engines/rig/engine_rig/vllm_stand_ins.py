@@ -23,8 +23,12 @@ def install():
         from engine_rig import vllm_gpu_models
 
         vllm_gpu_models.install()
-        if os.environ["RIG_GPU_MODELS"] == "rocm":
+        if os.environ["RIG_GPU_MODELS"] in ("rocm", "v4_gfx942"):
             vllm_gpu_models.choose_as_on_rocm()
+        if os.environ["RIG_GPU_MODELS"] == "v4_gfx942":
+            from engine_rig import vllm_v4_rocm
+
+            vllm_v4_rocm.install()
 
 
 def _index(self, hidden_states, qr, positions, rotary_emb):

@@ -9,13 +9,13 @@ def install():
     model.mhc_pre_broadcast_tilelang = _first_mix
     model.mhc_fused_post_pre_tilelang = model.mhc_fused_post_pre_tilelang_reuse_residual = _next_mix
     model.mhc_post_tilelang = mhc_post_torch
-    model.hc_head_fused_kernel_tilelang = _last_mix
-    model.DeepseekV4MoE = _SharedExpert
+    model.hc_head_fused_kernel_tilelang = last_mix
+    model.DeepseekV4MoE = SharedExpert
     model.DeepseekV4Model.get_expert_mapping = lambda _: []
     model.DeepseekV4ForCausalLM.set_moe_parameters = lambda self: self.extract_moe_parameters(None)
 
 
-class _SharedExpert(torch.nn.Module):
+class SharedExpert(torch.nn.Module):
     """The test model's routed experts give 0, so that rounding cannot change which are chosen."""
 
     use_native_mega_moe = False
@@ -47,7 +47,7 @@ def _next_mix(x, streams, after, across, *parameters, **options):
     return _mix(mhc_post_torch(x, streams, after, across), *parameters, **options)
 
 
-def _last_mix(streams, projection, scale, base, norm_eps, eps):
+def last_mix(streams, projection, scale, base, norm_eps, eps):
     flat = streams.flatten(1).float()
     weights = torch.sigmoid(torch.rms_norm(flat, flat.shape[-1:], None, norm_eps) @ projection.T * scale + base) + eps
     return (weights[..., None] * streams).sum(1).to(streams.dtype)
