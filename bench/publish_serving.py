@@ -9,7 +9,6 @@ from typing import Any
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 OURS, BATCHES = "MLA_KERNELS", ("1", "8", "32", "128")
-CACHES = {"auto": "bf16", "fp8": "fp8", "fp8_ds_mla": "fp8"}
 
 
 def rows(results: dict[str, Any]) -> Iterator[str]:
@@ -19,7 +18,7 @@ def rows(results: dict[str, Any]) -> Iterator[str]:
         stock = [result for other, result in timed.items() if other[:3] == case[:3] and other[3] != OURS]
         if backend != OURS:
             continue
-        cells = [" ".join([model, CACHES[cache], *variant]), heads]
+        cells = [" ".join([model, cache.replace("auto", "bf16"), *variant]), heads]
         for batch in BATCHES:
             ours, best = timed[case]["microseconds"][batch], min(result["microseconds"][batch] for result in stock)
             cells.append(f"{ours:.0f}/{best:.0f}" if ours < best else f"{ours:.0f}/**{best:.0f}**")

@@ -34,7 +34,8 @@ KINDS = {"dense": "deepseek_v3", "sparse": "deepseek_v32", "v4": "deepseek_v4"}
 STOCK = {
     ("dense", "auto"): ("FLASHMLA", "FLASH_ATTN_MLA", "TRITON_MLA"),
     ("dense", "fp8"): ("FLASHMLA", "TRITON_MLA"),
-    ("sparse", "auto"): ("FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE"),
+    ("sparse", "auto"): ("FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90"),
+    ("sparse", "fp8"): ("FLASHINFER_MLA_SPARSE_SM90",),
     ("sparse", "fp8_ds_mla"): ("FLASHMLA_SPARSE",),
     ("v4", "fp8_ds_mla"): ("FLASHMLA_SPARSE_DSV4",),
 }
@@ -68,7 +69,7 @@ def all_cases() -> list[Case]:
     cases = []
     for (model, cache), names in STOCK.items():
         cases += [Case(model, heads, cache, name) for heads in (16, 128) for name in (*names, OURS)]
-        cases += [Case(model, 128, cache, OURS, "fast")] if cache == "fp8" else []
+        cases += [Case(model, 128, cache, OURS, "fast")] if (model, cache) == ("dense", "fp8") else []
         cases += [Case(model, 16, cache, OURS, "drafts")]
     return cases
 
