@@ -90,6 +90,8 @@ def table(results: list[dict[str, Any]]) -> Iterator[str]:
         lines += with_mean(own) if group == "grid" else own
     lines = with_mean(lines) if has_rows else lines
     columns = [(c, name) for c in caches for name in times_of([]) if any(row[c][name] for _, row in lines)]
+    if ("fp8", "floor") in columns:  # which reads the same rows
+        columns = [column for column in columns if column != ("fp8_fast", "floor")]
     yield f"| {'Heads: shape' if has_rows else 'Shape'} | {' | '.join(map(' '.join, columns))} |"
     yield "|---|" + "--:|" * len(columns)
     for label, row in lines:
@@ -98,8 +100,8 @@ def table(results: list[dict[str, Any]]) -> Iterator[str]:
 
 def conditions(run: Run) -> tuple[object, ...]:
     """Neighbouring runs that agree in these differ only in their rows and shapes, and share a table."""
-    kinds = list(dict.fromkeys((result["cache"], result["page_size"]) for result in run["results"]))
-    return (kinds, *(run.get(key) for key in ("device", "commit", "versions", *SETTINGS)))
+    caches = list(dict.fromkeys(result["cache"] for result in run["results"]))
+    return (caches, *(run.get(key) for key in ("device", "commit", "versions", *SETTINGS)))
 
 
 def rows_of(run: Run) -> str:
