@@ -19,7 +19,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 INTRODUCTION = """# Measured times
 
 `bench/publish.py` writes this page from [results.json](results.json), which also has the command of each run and
-the time of each library. Times are in microseconds.
+the version and time of each library. Times are in microseconds.
 The *peer* is the fastest other library that gave a right result, and is bold where it beats `mla`.
 [performance.md](performance.md) has the method.
 """
@@ -118,9 +118,8 @@ def section(runs: list[Run]) -> Iterator[str]:
     title += [f"{first['queries']} query tokens"] if len(runs) == 1 and first.get("queries", 1) > 1 else []
     title += dict.fromkeys(KINDS[result["cache"]] for result in results if result["cache"] in KINDS)
     peers = dict.fromkeys(f"`{r['library']}`" for r in results if r["library"] != "mla" and r["microseconds"])
-    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
     yield f"\n## {', '.join(title)}\n"
-    yield f"Measured at commit {first['commit']} with {versions}. Peers: {', '.join(peers) or 'none'}."
+    yield f"Measured at commit {first['commit']}. Peers: {', '.join(peers) or 'none'}."
     for size in dict.fromkeys(result["page_size"] for result in results):
         yield f"\nAt page size {size}:\n"
         yield from table([result for result in results if result["page_size"] == size])
