@@ -32,6 +32,18 @@ MLA_DEVICE vec<float, 4> swap_to_quad(vec<float, 2> left, vec<float, 2> right, b
 
 MLA_DEVICE int quad_in_sixteen(int lane) { return (lane % 2 * 8) + (lane % 4 / 2 * 4); }
 
+/// Of a thread's values of a product, in its upper and its lower row.
+template <int Count>
+MLA_DEVICE vec<float, 2> own_largest(const float (&values)[Count]) {
+  vec<float, 2> largest{-infinity, -infinity};
+  MLA_UNROLL
+  for (int i = 0; i < Count; i += 2) {
+    float& own = largest[arch::wgmma_layout::is_lower(i)];
+    own = arch::fmax(own, arch::fmax(values[i], values[i + 1]));
+  }
+  return largest;
+}
+
 /// Joins the values of the four lanes that share a row of a product.
 template <class Join>
 MLA_DEVICE float across_row(float x, Join join) {

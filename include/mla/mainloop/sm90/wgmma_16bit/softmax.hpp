@@ -50,12 +50,7 @@ class softmax {
 
   /// Returns the factors for the output.
   MLA_DEVICE vec<float, 2> weigh(const tile_scores& logits, tile_weights& weights) {
-    vec<float, 2> largest{-infinity, -infinity};
-    MLA_UNROLL
-    for (int i = 0; i < tile_tokens / 2; i += 2) {
-      float& own = largest[arch::wgmma_layout::is_lower(i)];
-      own = arch::fmax(own, arch::fmax(logits[i], logits[i + 1]));
-    }
+    const vec<float, 2> largest = own_largest(logits);
     vec<float, 2> factors{1.0F, 1.0F};
     if (arch::any(largest[0] > rows_[0].max + threshold_ || largest[1] > rows_[1].max + threshold_))
       factors = raise({across_row(largest[0], arch::fmax), across_row(largest[1], arch::fmax)});
