@@ -1,4 +1,4 @@
-// The quantize, append, gather and merge kernels, with every cache format that append writes, and the
+// The elementwise kernels, with every cache format that append writes, and the
 // indexer's, with each kind of key and number of heads.
 #include "mla/device/elementwise.hpp"
 #include "mla/device/select.hpp"
@@ -37,6 +37,7 @@ template status select_tokens(const select_args<indexer_with<fp8_e4m3fn, 64>>&, 
 template status select_tokens(const select_args<indexer_with<fp8_e4m3fnuz, 32>>&, detail::arch::stream);
 template status select_tokens(const select_args<indexer_with<mxfp4, 16>>&, detail::arch::stream);
 template status append(const append_keys_args<mxfp4>&, detail::arch::stream);
+template status quantize_output(const quantize_output_args<bf16, fp8_e4m3fn>&, detail::arch::stream);
 template status merge(const merge_args<bf16>&, detail::arch::stream);
 template status merge(const merge_args<fp16>&, detail::arch::stream);
 

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "mla/arch/convert.hpp"
 #include "mla/core/append_args.hpp"
 #include "mla/elementwise/octet.hpp"
 #include "mla/elementwise/rotate.hpp"
@@ -49,9 +48,9 @@ MLA_HOST_DEVICE void append_octet(const append_args<Config, Input>& args, row_lo
     }
   }
   if (column < Config::latent) {
-    arch::write_octet(args.cache.latent.row(row.page, row.offset), column, values);
+    write_octet(args.cache.latent.row(row.page, row.offset), column, values);
   } else {
-    arch::write_octet(args.cache.rope.row(row.page, row.offset), column - Config::latent, values);
+    write_octet(args.cache.rope.row(row.page, row.offset), column - Config::latent, values);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "mla/arch/arithmetic.hpp"
 #include "mla/format/format.hpp"
 
 namespace mla::detail {
@@ -17,6 +18,12 @@ MLA_HOST_DEVICE octet load_octet(const T* first) {
   MLA_UNROLL
   for (int i = 0; i < 8; ++i) values[i] = to_float(stored[i]);
   return values;
+}
+
+/// As element<T>::write.
+template <class T>
+MLA_HOST_DEVICE void write_octet(T* row, int i, const octet& values) {
+  if (!fp8_float<T> || !arch::store_converted(row + i, values)) element<T>::write(row, i, values);
 }
 
 MLA_HOST_DEVICE octet times(octet values, float factor) {

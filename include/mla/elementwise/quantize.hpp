@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "mla/arch/convert.hpp"
 #include "mla/core/quantize_args.hpp"
 #include "mla/elementwise/octet.hpp"
 #include "mla/format/fp8.hpp"
@@ -48,7 +47,7 @@ MLA_HOST_DEVICE void quantize_octet(const quantize_args<In, Out>& args, std::int
   const octet values = divided(input_octet(args, index), scale);
   Out* first = args.output + (index * 8);
   if (is_whole_octet(args.output, args.count, index)) {
-    arch::write_octet(first, 0, values);
+    write_octet(first, 0, values);
     return;
   }
   MLA_UNROLL

@@ -1,7 +1,6 @@
 // One octet of an attention's output, on its way to the output projection. `row` is token * heads + head.
 #pragma once
 
-#include "mla/arch/convert.hpp"
 #include "mla/core/quantize_output_args.hpp"
 #include "mla/elementwise/rotate.hpp"
 #include "mla/format/ds_v4.hpp"
@@ -30,7 +29,7 @@ MLA_HOST_DEVICE void store_output_octet(const quantize_output_args<In, Out>& arg
   const int group = quotient(head, group_heads);
   const int in_group = ((head - (group * group_heads)) * quantize_output_args<In, Out>::width) + column;
   const float scale = to_float(fp8_power_scale<Out>(largest, 1e-10F));
-  arch::write_octet(args.codes.row(token, group), in_group, times(values, 1.0F / scale));  // which is exact
+  write_octet(args.codes.row(token, group), in_group, times(values, 1.0F / scale));  // which is exact
   if ((column & (args.block - 1)) != 0) return;
   const group_scales& scales = args.scales;
   const int block = args.block == 32 ? in_group / 32 : in_group / 128;

@@ -1,7 +1,6 @@
 // RoPE, and its inverse, for one octet.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "mla/core/append_args.hpp"
@@ -11,7 +10,7 @@ namespace mla::detail {
 
 /// Fused by hand, so that no compiler's choice of what to fuse changes the bytes.
 MLA_HOST_DEVICE float turn(float value, float partner, float cos, float sin) {
-  return ::fmaf(value, cos, partner * sin);
+  return arch::multiply_add(value, cos, partner * sin);
 }
 
 /// Turns `values`, which are `first` to `first + 7` of the `Width` in `row`, by the token's position, or back

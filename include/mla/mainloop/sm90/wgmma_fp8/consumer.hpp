@@ -34,8 +34,8 @@ class consumer_base {
 
   /// Puts q and what its rows see into shared memory. Threads that have a row also call reset_row().
   template <class ResetRow>
-  MLA_DEVICE logit_scale<Config> start(const decode_args<Config>& args, const piece& piece,
-                                       ResetRow reset_row) const {
+  [[nodiscard]] MLA_DEVICE logit_scale<Config> start(const decode_args<Config>& args, const piece& piece,
+                                                     ResetRow reset_row) const {
     const float output_scale = reader_of(args).scale();
     const logit_scale<Config> unscaled(args, 1.0F);
     const float unit = stage_query(args, piece);
@@ -85,7 +85,7 @@ class consumer_base {
 
  private:
   /// Returns what the scores must be multiplied by.
-  MLA_DEVICE float stage_query(const decode_args<Config>& args, const piece& piece) const {
+  [[nodiscard]] MLA_DEVICE float stage_query(const decode_args<Config>& args, const piece& piece) const {
     if constexpr (copies_query<Config>) {
       copy_query<Config, Rows>(args, piece, shared_.consumers.rows.query);
       sync_consumers(0);

@@ -108,7 +108,7 @@ class consumer : consumer_base<Config, Storage, Rows> {
   }
 
   /// Tells both warpgroups that the weights are stored. Returns whether any of this one's threads `raised`.
-  MLA_DEVICE bool post(vec<float, 2> factors, bool raised) const {
+  [[nodiscard]] MLA_DEVICE bool post(vec<float, 2> factors, bool raised) const {
     const int barrier = 1 + warpgroup();
     arch::fence_proxy_async();
     const bool any_raised = arch::any(arch::bar_red_or<arch::warpgroup_size>(barrier, raised));
