@@ -49,8 +49,8 @@ MLA_DEVICE int swizzled(int row, int chunk) {
   return (row * block_row_bytes) + ((chunk ^ (row & 7)) * chunk_bytes);
 }
 
-/// The same where a row has only `Pitch` bytes, 32 or 64: the eight rows that the hardware reads together are
-/// permuted as one.
+/// The same, added to `block`, where a row has `Pitch` bytes: 32, 64 or 128. The eight rows that the hardware
+/// reads together are permuted as one.
 template <int Pitch>
 MLA_DEVICE shared_address narrowly_swizzled(shared_address block, int row, int chunk) {
   const int line = row * Pitch / block_row_bytes;
