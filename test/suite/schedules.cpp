@@ -178,6 +178,12 @@ TEST_P(Splits, AnyCount) {
   }
 }
 
+TEST_P(Splits, MorePartsThanTheMergeLoadsAtOnce) {
+  // A wave of 64 lanes takes 128 parts of a small tile, and 64 of any other.
+  EXPECT_TRUE(make({.lengths = {4200}, .heads = 3, .splits = 131}).decodes_right());
+  EXPECT_TRUE(make({.lengths = {2100}, .heads = 17, .splits = 65}).decodes_right());
+}
+
 TEST_P(Splits, MorePartsThanWorkgroups) {
   EXPECT_TRUE(make({.lengths = {sized(1800, 9000, 70000)}, .heads = 2, .splits = 1024}).decodes_right());
   const int batch = sized(5, 9, 100);
