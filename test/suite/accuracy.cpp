@@ -21,6 +21,7 @@ MLA_SUITE(NormalData, true);
 MLA_SUITE(HardData, !c.fast);
 MLA_SUITE(OneRow, !c.fast && c.heads == dynamic);
 MLA_SUITE(WideRange, !c.fast && c.query == format::bf16 && c.output != format::fp16);
+MLA_SUITE(Fp16Weights, !c.fast && (c.query == format::fp16 || c.cache == format::fp16) && !c.logit_cap);
 MLA_SUITE(FastPrecision, c.fast);
 MLA_SUITE(V32Cache, c.cache == format::ds_v32 && !c.logit_cap);
 MLA_SUITE(OneFloatScale, c.cache_row.parts.scales.bytes == 4 && c.cache_row.parts.scales.element_bytes == 4);
@@ -151,6 +152,23 @@ TEST_P(HardData, OneDominantTokenAndALongFaintTail) {
       faint.sm_scale = gap;
       EXPECT_TRUE(make(faint).decodes_right()) << "gap " << gap << ", dominant token " << dominant;
     }
+  }
+}
+
+TEST_P(Fp16Weights, LoseNoMoreOfAFaintTailThanTheContractSays) {
+  // The output is the tail's alone, whose weights go from 2^-29 to 2^-43.
+  constexpr int tail = 600;
+  constexpr double value = 96;
+  for (const float gap : {20.0F, 24.0F, 27.0F, 30.0F}) {
+    spec faint = crafted(
+        {.lengths = {1 + tail}, .splits = 1}, [](int, int token) { return token == 0 ? 0.0F : 96.0F; },
+        [](int, int token) { return token == 0 ? 0.0F : -1.0F; });
+    faint.sm_scale = gap;
+    problem decoded = make(faint);
+    ASSERT_TRUE(decoded.run());
+    const double expected = tail * value * std::exp(-gap);
+    const double bound = ((0x1p-7 + (0x1p-19 * gap)) * expected) + 0x1p-25 + (0x1p-39 * tail * value);
+    EXPECT_NEAR(decoded.out(0, 0, 0), expected, bound) << "gap " << gap;
   }
 }
 
