@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from comparison.replay import FLUSH_FLOATS, cold_replay
+
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 CHECKED_STEPS, MOST_CHECKED_TOKENS, REPLAYS = 8, 32, 15
 
@@ -119,16 +121,8 @@ class Engine:
 
     def time(self) -> list[float]:
         """The last step's graph, in microseconds, with a cold cache. A replay writes the same rows again."""
-        flush, times = torch.zeros(1 << 27, device="cuda"), []
-        for _ in range(REPLAYS):
-            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for _ in range(2):  # reading leaves no dirty lines, and takes long enough for the host to queue the rest
-                flush.sum()
-            start.record()
-            self._graphs.last[1].replay()
-            stop.record()
-            stop.synchronize()
-            times.append(start.elapsed_time(stop) * 1e3)
+        flush = torch.zeros(FLUSH_FLOATS, device="cuda")
+        times = [cold_replay(self._graphs.last[1], flush) for _ in range(REPLAYS)]
         del flush
         torch.cuda.empty_cache()
         return times

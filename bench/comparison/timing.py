@@ -11,6 +11,7 @@ from torch import Tensor
 
 from comparison.batch import ON_GPU
 from comparison.libraries import Attention
+from comparison.replay import FLUSH_FLOATS, cold_replay
 
 HEAD_WIDTH = 128
 RESOLUTION = 0.1  # microseconds. A difference of two times is never reported as less: noise could make it negative.
@@ -62,19 +63,11 @@ class Recording:
             begin = time.perf_counter()
             self.out = self._enqueue()
             return (time.perf_counter() - begin) * 1e6
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for _ in range(2):  # reading leaves no dirty lines, and takes long enough for the host to queue the rest
-            flush.sum()
-        start.record()
-        self._graph.replay()
-        stop.record()
-        stop.synchronize()
-        return start.elapsed_time(stop) * 1e3
+        return cold_replay(self._graph, flush)
 
 
 def make_flush() -> Tensor:
-    """Reading this empties the last-level cache."""
-    return torch.zeros(1 << 27 if ON_GPU else 0, device=DEVICE)
+    return torch.zeros(FLUSH_FLOATS if ON_GPU else 0, device=DEVICE)
 
 
 def warm_up(layers: Layers, attention: Attention, calls: int) -> Tensor:
