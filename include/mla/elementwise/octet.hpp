@@ -20,7 +20,7 @@ MLA_HOST_DEVICE octet load_octet(const T* first) {
   return values;
 }
 
-/// As element<T>::write.
+/// As element<T>::write, but with the chip's own conversion to fp8 where it has one.
 template <class T>
 MLA_HOST_DEVICE void write_octet(T* row, int i, const octet& values) {
   if (!fp8_float<T> || !arch::store_converted(row + i, values)) element<T>::write(row, i, values);
