@@ -245,7 +245,8 @@ TEST_F(OwnKernel, HolesAtTheEndOfAListCostNoProducts) {
                                           .out = args.out,
                                           .sm_scale = 1,
                                           .workspace = workspace.data()};
-    const decode_plan alone = detail::plan_decode<detail::arch::compiled_target, 16>(sparse, 1);
+    const decode_plan alone =
+        detail::plan_decode<detail::arch::compiled_target, 16>(sparse, {.compute_units = 1});
     reset_counters();
     const bool counted = std::exchange(settings().counting, true);
     EXPECT_TRUE(

@@ -9,6 +9,7 @@
 #include <iterator>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -38,8 +39,11 @@ struct batch {
   int table_width = 2560;
   bool causal = true;
   bool batch_invariant = false;
-  bool folds = false;  // in place of the chip's own loop, one of 16 rows that folds
+  std::optional<detail::loop_costs> loop{};  // the chip's own, if empty
 };
+
+constexpr detail::loop_costs folding_loop{
+    .granule_log2 = 6, .piece = 128, .cut = 64, .least_share = 64, .folds = true};
 
 template <class Config>
 pieces deal_to_card(const decode_args<Config>& args) {
@@ -50,8 +54,9 @@ pieces deal_to_card(const decode_args<Config>& args) {
     const status planned =
         detail::with_kernel<chip, Config>(chosen, [&](auto rows, detail::served_rows served) {
           constexpr int tile_rows = decltype(rows)::value;
-          std::ranges::copy(deal<tile_rows>(args, detail::plan_decode<chip, tile_rows>(args, 132, served)),
-                            std::back_inserter(dealt));
+          std::ranges::copy(
+              deal<tile_rows>(args, detail::plan_decode<chip, tile_rows>(args, {chip, 132}, served)),
+              std::back_inserter(dealt));
           return status{};
         });
     EXPECT_TRUE(planned.ok());
@@ -63,13 +68,13 @@ pieces deal_to_card(const decode_args<Config>& args) {
   return dealt;
 }
 
-pieces deal_to_folding_loop(const decode_args<dense>& args) {
+/// In place of the chip's own loop, one of 16 rows.
+pieces deal_to_loop(const decode_args<dense>& args, const detail::loop_costs& costs) {
+  constexpr detail::target chip = detail::arch::compiled_target;
   const int own_units = std::exchange(settings().compute_units, 132);
-  decode_plan plan = detail::plan_decode<detail::arch::compiled_target, 16>(args, 132);
-  constexpr detail::loop_costs costs{
-      .granule_log2 = 4, .piece = 128, .cut = 64, .least_share = 64, .folds = true};
+  decode_plan plan = detail::plan_decode<chip, 16>(args, {chip, 132});
   plan.workgroups = 132;
-  plan.schedule = detail::plan_schedule(args, {16, costs, costs, 0, 1.0F, plan.workgroups, 256}, {});
+  plan.schedule = detail::plan_schedule(args, {16, costs, costs, 0, 1.0F, plan.workgroups, 256, true}, {});
   const pieces dealt = deal<16>(args, plan);
   settings().compute_units = own_units;
   return dealt;
@@ -90,7 +95,7 @@ pieces deal_dense(batch given) {
   args.pages = {table.data(), given.table_width, 0, given.lengths.data()};
   args.causal = given.causal;
   args.batch_invariant = given.batch_invariant;
-  return given.folds ? deal_to_folding_loop(args) : deal_to_card(args);
+  return given.loop ? deal_to_loop(args, *given.loop) : deal_to_card(args);
 }
 
 /// In tokens, with a piece's fixed cost counted as 64.
@@ -132,6 +137,22 @@ TEST(Deal, RequestsWithoutQueryTokensChangeNothing) {
       EXPECT_EQ(outline(deal_dense(padded)), outline(alone)) << size << " requests, " << spacing << " apart";
     }
   }
+}
+
+TEST(Deal, HeadroomLeavesCusIdleRatherThanCutRequests) {
+  const auto is_cut = [](const ints& lengths, int headroom) {
+    const detail::loop_costs costs{
+        .granule_log2 = 6, .piece = 128, .cut = 64, .least_share = 64, .headroom = headroom};
+    const pieces dealt = deal_dense({.lengths = lengths, .loop = costs});
+    EXPECT_EQ(scores(dealt), 16 * std::reduce(lengths.begin(), lengths.end()));
+    return dealt.size() > lengths.size();
+  };
+  EXPECT_TRUE(is_cut(ints(96, 2048), detail::least_headroom));
+  EXPECT_FALSE(is_cut(ints(96, 2048), 6));
+  EXPECT_TRUE(is_cut(ints(72, 2048), 6));
+  ints uneven(96, 2048);
+  uneven[5] = 3000;
+  EXPECT_TRUE(is_cut(uneven, 6));
 }
 
 TEST(Deal, EmptyRequestsChangeNothing) {
@@ -194,8 +215,10 @@ TEST(Deal, BatchInvarianceDealsEveryRequestOfAMixedBatchOnce) {
 }
 
 pieces deal_invariant(ints lengths, ints queries = {}) {
-  return deal_dense(
-      {.lengths = std::move(lengths), .queries = std::move(queries), .batch_invariant = true, .folds = true});
+  return deal_dense({.lengths = std::move(lengths),
+                     .queries = std::move(queries),
+                     .batch_invariant = true,
+                     .loop = folding_loop});
 }
 
 /// The tokens of the first request's parts, run by run and in the order in which they are folded.
@@ -228,7 +251,7 @@ TEST(Deal, ALoopFoldsThePartsThatTheMergeWould) {
 TEST(Deal, FoldingLeavesNoMorePiecesThanAFreeSchedule) {
   for (const auto& [size, length] : {std::pair{256, 1024}, {64, 4096}, {32, 8192}}) {
     const pieces invariant = deal_invariant(ints(size, length));
-    const pieces free = deal_dense({.lengths = ints(size, length), .folds = true});
+    const pieces free = deal_dense({.lengths = ints(size, length), .loop = folding_loop});
     EXPECT_LE(invariant.size(), free.size()) << size << " x " << length;
     EXPECT_LE(busiest(invariant), 1.05 * busiest(free)) << size << " x " << length;
   }

@@ -8,6 +8,7 @@ namespace mla::detail::arch {
 struct device_info {
   detail::target target = detail::target::none;
   int compute_units = 0;
+  bool cus_outrun_memory = false;  // whether fewer CUs than all can use memory's whole bandwidth
 };
 
 struct launch_shape {

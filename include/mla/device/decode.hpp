@@ -24,9 +24,9 @@ status decode_with_rows(const decode_args<Config>& args, stream queue) {
   const kernel_choice last = last_kernel(args);
   const std::optional<kernel_choice> own = last.rows == Rows ? last : kernel_before(last);
   if (!own) return {};
-  return with_device([&](auto device, int compute_units) {
+  return with_device([&](auto device) {
     constexpr target chosen = decltype(device)::value;
-    return with_plan<chosen, Rows>(args, compute_units, own->served, [&](const decode_plan& plan) {
+    return with_plan<chosen, Rows>(args, device, own->served, [&](const decode_plan& plan) {
       return launch_both(decode_kernel<Config, chosen, Rows>, reduce_kernel<Config>, args, plan, queue);
     });
   });
@@ -38,10 +38,10 @@ status decode_with_rows(const decode_args<Config>& args, stream queue) {
 template <class Config>
 status workspace_size(const decode_args<Config>& args, std::size_t& bytes) {
   if (const status checked = detail::check_sizes(args); !checked.ok()) return checked;
-  return detail::with_device([&](auto device, int compute_units) {
+  return detail::with_device([&](auto device) {
     constexpr detail::target chip = decltype(device)::value;
     return detail::with_kernel<chip, Config>(detail::last_kernel(args), [&](auto rows, auto /*served*/) {
-      bytes = detail::plan_decode<chip, decltype(rows)::value>(args, compute_units).workspace_bytes;
+      bytes = detail::plan_decode<chip, decltype(rows)::value>(args, device).workspace_bytes;
       return status{};
     });
   });

@@ -17,16 +17,22 @@ namespace mla::detail {
 template <auto Value>
 using constant = std::integral_constant<decltype(Value), Value>;
 
-/// Returns call(constant<target>, compute units) for the calling thread's device.
+/// A device whose target is a constant.
+template <target Target>
+struct device_of : arch::device_info {
+  static constexpr detail::target value = Target;
+};
+
+/// Returns call(device_of<target>) for the calling thread's device.
 template <class Call>
 status with_device(Call call) {
   arch::device_info device;
   if (const status found = arch::query_device(device); !found.ok()) return found;
 #if MLA_HIP
-  if (device.target == target::gfx942) return call(constant<target::gfx942>{}, device.compute_units);
-  return call(constant<target::gfx950>{}, device.compute_units);
+  if (device.target == target::gfx942) return call(device_of<target::gfx942>{device});
+  return call(device_of<target::gfx950>{device});
 #else
-  return call(constant<target::sm_90a>{}, device.compute_units);
+  return call(device_of<target::sm_90a>{device});
 #endif
 }
 
@@ -71,7 +77,8 @@ status with_kernel(kernel_choice chosen, Call call) {
 }
 
 template <target Target, int Rows, class Config>
-decode_plan plan_decode(const decode_args<Config>& args, int compute_units, served_rows served = {}) {
+decode_plan plan_decode(const decode_args<Config>& args, const arch::device_info& device,
+                        served_rows served = {}) {
   using loops = kernel_loops<Config, Target, Rows>;
   using loop = typename loops::main;
   static_assert(sizeof(decode_storage<loops>) <= shared_memory_of(Target),
@@ -83,8 +90,9 @@ decode_plan plan_decode(const decode_args<Config>& args, int compute_units, serv
                                           .small_costs = loops::small::costs,
                                           .small_tokens = loops::has_small ? loop::costs.small_tokens : 0,
                                           .memory_ratio = memory_over_products(row_bytes, loop::shape.rows),
-                                          .workgroups = compute_units * loop::workgroups_per_cu,
-                                          .most_parts = most_merged_parts},
+                                          .workgroups = device.compute_units * loop::workgroups_per_cu,
+                                          .most_parts = most_merged_parts,
+                                          .has_headroom = device.cus_outrun_memory},
                                          served);
   const std::size_t workspace_bytes = workspace<Config>::lay_out(schedule);
   return {.workgroups = schedule.workgroups,
@@ -97,24 +105,24 @@ decode_plan plan_decode(const decode_args<Config>& args, int compute_units, serv
 
 /// For checked arguments: returns call(plan), unless the workspace is at fault or there is nothing to do.
 template <target Target, int Rows, class Config, class Call>
-status with_plan(const decode_args<Config>& args, int compute_units, served_rows served, Call call) {
-  const decode_plan plan = plan_decode<Target, Rows>(args, compute_units, served);
+status with_plan(const decode_args<Config>& args, const arch::device_info& device, served_rows served,
+                 Call call) {
+  const decode_plan plan = plan_decode<Target, Rows>(args, device, served);
   const status checked = check_workspace(args, plan.workspace_bytes);
   return !checked.ok() || args.tokens == 0 ? checked : call(plan);
 }
 
-/// After every check, returns call(constant<target>, constant<Rows>, plan, is_last) for each of the library's
-/// kernels that the call needs, until one fails. Both need the same workspace.
+/// After every check, returns call(device_of<target>, constant<Rows>, plan, is_last) for each of the
+/// library's kernels that the call needs, until one fails. Both need the same workspace.
 template <class Config, class Call>
 status for_each_kernel(const decode_args<Config>& args, Call call) {
   if (const status checked = check_arguments(args); !checked.ok()) return checked;
-  return with_device([&](auto device, int compute_units) {
+  return with_device([&](auto device) {
     constexpr target chip = decltype(device)::value;
     const auto visit = [&](kernel_choice chosen, bool is_last) {
       return with_kernel<chip, Config>(chosen, [&](auto rows, served_rows served) {
         return with_plan<chip, decltype(rows)::value>(
-            args, compute_units, served,
-            [&](const decode_plan& plan) { return call(device, rows, plan, is_last); });
+            args, device, served, [&](const decode_plan& plan) { return call(device, rows, plan, is_last); });
       });
     };
     const kernel_choice last = last_kernel(args);

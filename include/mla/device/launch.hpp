@@ -42,8 +42,8 @@ status launch_both(void (*first)(block::parameters<Config, Rows>, More...),
 template <int Rows, class Config>
 status make_plan(const decode_args<Config>& args, decode_plan& plan) {
   if (const status checked = detail::check_sizes(args); !checked.ok()) return checked;
-  return detail::with_device([&](auto device, int compute_units) {
-    plan = detail::plan_decode<decltype(device)::value, Rows>(args, compute_units);
+  return detail::with_device([&](auto device) {
+    plan = detail::plan_decode<decltype(device)::value, Rows>(args, device);
     return status{};
   });
 }
@@ -61,11 +61,10 @@ status launch(void (*first)(block::parameters<Config, Rows>, More...),
               void (*second)(block::parameters<Config>, More...), const decode_args<Config>& args,
               stream queue = nullptr, const std::type_identity_t<More>&... more) {
   if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
-  return detail::with_device([&](auto device, int compute_units) {
-    return detail::with_plan<decltype(device)::value, Rows>(
-        args, compute_units, {}, [&](const decode_plan& plan) {
-          return detail::launch_both(first, second, args, plan, queue, more...);
-        });
+  return detail::with_device([&](auto device) {
+    return detail::with_plan<decltype(device)::value, Rows>(args, device, {}, [&](const decode_plan& plan) {
+      return detail::launch_both(first, second, args, plan, queue, more...);
+    });
   });
 }
 

@@ -43,8 +43,8 @@ status launch_selection(void (*first)(block::score_parameters<Config>, More...),
 template <class Config>
 status workspace_size(const select_args<Config>& args, std::size_t& bytes) {
   if (const status checked = detail::check_sizes(args); !checked.ok()) return checked;
-  return detail::with_device([&](auto /*device*/, int compute_units) {
-    bytes = detail::select_workspace{}.lay_out(nullptr, args.tokens, args.k, compute_units);
+  return detail::with_device([&](auto device) {
+    bytes = detail::select_workspace{}.lay_out(nullptr, args.tokens, args.k, device.compute_units);
     return status{};
   });
 }
@@ -56,8 +56,8 @@ status launch(void (*first)(block::score_parameters<Config>, More...),
               void (*second)(block::choose_parameters, More...), const select_args<Config>& args,
               stream queue = nullptr, const std::type_identity_t<More>&... more) {
   if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
-  return detail::with_device([&](auto device, int compute_units) {
-    return detail::launch_selection<decltype(device)::value>(first, second, args, compute_units, queue,
+  return detail::with_device([&](auto device) {
+    return detail::launch_selection<decltype(device)::value>(first, second, args, device.compute_units, queue,
                                                              more...);
   });
 }

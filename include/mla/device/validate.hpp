@@ -17,10 +17,10 @@ status validate(const decode_args<Config>& args, stream queue = nullptr) {
     return detail::arch::copy_to_host(host, source, bytes, static_cast<stream>(context));
   };
   if (const status checked = detail::check_arguments(args); !checked.ok()) return checked;
-  return detail::with_device([&](auto device, int compute_units) {
+  return detail::with_device([&](auto device) {
     constexpr detail::target chip = decltype(device)::value;
     return detail::with_kernel<chip, Config>(detail::last_kernel(args), [&](auto rows, auto /*served*/) {
-      const decode_plan plan = detail::plan_decode<chip, decltype(rows)::value>(args, compute_units);
+      const decode_plan plan = detail::plan_decode<chip, decltype(rows)::value>(args, device);
       return detail::validate_tables(args, {detail::most_merged_parts, plan.schedule.expected.teams}, copy,
                                      queue);
     });

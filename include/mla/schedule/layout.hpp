@@ -73,9 +73,9 @@ MLA_DEVICE chosen_layout<Length> choose_layout(const tiling& tiles, const line_t
   const auto streamed = max<Length>(
       quick_ceil_div(total.work + (Length{cells} * tiles.piece_cost), tiles.teams), tiles.least_range);
 
-  // The margin is there because a few idle CUs cost no bandwidth.
+  // The aligned layout may leave CUs idle, whose bandwidth then goes to the others.
   const Length streamed_time =
-      streamed + (streamed >> 4) + tiles.piece_cost + (parts > 1 ? 0 : tiles.cut_cost);
+      streamed + ((streamed * tiles.headroom) >> 4) + tiles.piece_cost + (parts > 1 ? 0 : tiles.cut_cost);
   const bool aligned = Length{cells_per_team} * (part_length + tiles.piece_cost) <= streamed_time ||
                        (!may_cut && cells_per_team == 1);
   const Length range_length = aligned ? Length{cells_per_team} * part_length : streamed;

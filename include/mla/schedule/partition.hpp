@@ -108,6 +108,7 @@ class partition {
       if (time >= best * 0.999F) continue;
       best = time;
       tiling_.team_size = i + 1;
+      tiling_.headroom = least_headroom;
       tiling_.teams = quotient(plan.workgroups, i + 1);
     }
     return tiling_.team_size != plan.expected.team_size;

@@ -22,7 +22,8 @@ struct tiling {
   int piece_cost = 0;  // these three are loop_costs in granules
   int cut_cost = 0;
   int least_range = 0;
-  bool folds = false;  // whether a cell is a run of parts
+  int headroom = least_headroom;  // as in loop_costs
+  bool folds = false;             // whether a cell is a run of parts
 
   bool operator==(const tiling&) const = default;
 };
@@ -82,10 +83,11 @@ struct kernel_traits {
   int tile_rows;
   loop_costs costs;
   loop_costs small_costs;
-  int small_tokens;    // as in `costs`, but 0 if it has no small tile
-  float memory_ratio;  // see memory_over_products()
-  int workgroups;      // that are resident at once
-  int most_parts;      // that the merge can join
+  int small_tokens;           // as in `costs`, but 0 if it has no small tile
+  float memory_ratio;         // see memory_over_products()
+  int workgroups;             // that are resident at once
+  int most_parts;             // that the merge can join
+  bool has_headroom = false;  // whether the device leaves the loop that of its `costs`
 };
 
 /// What a granule of a pass adds to the time of a call: that of its products, or of its bytes.
@@ -123,6 +125,8 @@ constexpr void plan_tiles(schedule_plan& plan, const kernel_traits& kernel, int 
   plan.expected_tiles = ceil_div(rows, kernel.tile_rows);
   const int team_size = best_team_size(kernel, plan.workgroups, plan.expected_tiles);
   plan.expected = tiling_for(plan, kernel.tile_rows, kernel.costs, team_size);
+  // The members of a team share their rows, so memory does not hold them back.
+  if (kernel.has_headroom && team_size == 1) plan.expected.headroom = kernel.costs.headroom;
   plan.is_one_pass = team_size == plan.expected_tiles;
   plan.expected_time = team_time(kernel, plan.workgroups, team_size);
   for (int i = 0; i < weighed_teams; ++i) plan.team_times[i] = team_time(kernel, plan.workgroups, i + 1);
@@ -131,7 +135,7 @@ constexpr void plan_tiles(schedule_plan& plan, const kernel_traits& kernel, int 
   const int small_team = min(plan.expected_rows, team_size * kernel.tile_rows) / small_tile_rows;
   if (plan.batch_invariant || small_team == 0 || small_team > plan.workgroups) return;
   plan.small = tiling_for(plan, small_tile_rows, kernel.small_costs, small_team);
-  plan.small_length = (kernel.small_tokens >> plan.granule_log2) * plan.small.teams;
+  plan.small_length = (kernel.small_tokens * plan.small.teams) >> plan.granule_log2;
 }
 
 template <class Config>
@@ -141,7 +145,7 @@ schedule_plan plan_schedule(const decode_args<Config>& args, const kernel_traits
   schedule_plan plan;
   plan.workgroups = min(kernel.workgroups, kernel.most_parts);
   plan.may_fold = args.batch_invariant && kernel.costs.folds;
-  plan.granule_log2 = plan.may_fold ? folding_granule_log2 : kernel.costs.granule_log2;
+  plan.granule_log2 = kernel.costs.granule_log2;
   plan.served = served;
   plan.max_parts = min(own_parts_limit(args), kernel.most_parts);
   plan.batch_invariant = args.batch_invariant;

@@ -26,17 +26,23 @@ constexpr int kernel_rows(int batch, int tokens, int heads, bool batch_invariant
   return result;
 }
 
+/// See loop_costs::headroom. A few idle CUs cost no bandwidth in any loop.
+inline constexpr int least_headroom = 1;
+
 /// A main loop's costs, in the time that it spends on one cached token.
 struct loop_costs {
   int granule_log2;    // pieces begin at multiples of 2^granule_log2 tokens
   int piece;           // starting and finishing a piece
   int cut;             // writing a partial and merging it
   int least_share;     // fewer tokens than this are not worth another workgroup
-  bool folds = false;  // whether it can join batch-invariant parts itself; see schedule/parts.hpp
+  bool folds = false;  // whether it can join batch-invariant parts at a granule's end; see schedule/parts.hpp
   /// The small tile is quicker while it leaves a CU no more than so many tokens, a piece's fixed cost
   /// included. Hopper's loops have measured limits. This one is the low end of an estimate for AMD
   /// (docs/amd.md).
   int small_tokens = 192;
+  /// How much quicker a CU goes while others are idle than on its share of an H100's bandwidth, in
+  /// sixteenths.
+  int headroom = least_headroom;
 };
 
 /// How long memory takes to deliver a row, over the time that a tile's products spend on it. From an H100,
@@ -55,8 +61,12 @@ inline constexpr int weighed_teams = 4;
 /// A kernel for more rows falls back on a tile of this many while the batch is small; see loop_costs.
 inline constexpr int small_tile_rows = 16;
 
-/// What a Hopper CU keeps in flight. Less leaves memory idle, and more holds up the consumers.
+/// What a Hopper CU keeps in flight at least. Less leaves memory idle, and more holds up the consumers.
 inline constexpr int bytes_in_flight = 27 * 1024;
+
+/// A sparse call that reads this much is taken for a prefill, whose rows are worth keeping in L2. That saves
+/// a third of its time, and costs a decode of this size a few percent.
+inline constexpr int least_prefill_bytes = 256 << 20;
 
 /// An instruction that is not cached waits behind the rows in flight. So while a long loop goes through its
 /// code for the first time, its producer keeps few of them in flight.
@@ -74,9 +84,6 @@ inline constexpr int most_prefetching_rows = 32;
 
 /// Batch invariance cuts no part shorter than about this many tokens.
 inline constexpr int least_invariant_part = 256;
-
-/// A loop folds at the ends of its tiles, which have 64 tokens.
-inline constexpr int folding_granule_log2 = 6;
 
 /// An empty request of up to this many rows has its zeros written by one workgroup, outside the main loop.
 inline constexpr int most_blank_rows = 1024;

@@ -30,14 +30,20 @@ inline status to_status(cudaError_t error, const char* call) {
 inline status query_device(device_info& info) {
   int device = 0;
   int major = 0;
+  int bus_bits = 0;
   cudaError_t error = cudaGetDevice(&device);
   if (error == cudaSuccess) error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   if (error == cudaSuccess) {
     error = cudaDeviceGetAttribute(&info.compute_units, cudaDevAttrMultiProcessorCount, device);
   }
+  if (error == cudaSuccess)
+    error = cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, device);
   if (error != cudaSuccess) return to_status(error, "cudaDeviceGetAttribute");
   if (major != 9) return {status_code::unsupported_device, "device", "must be a Hopper GPU (H100 or H200)"};
   info.target = target::sm_90a;
+  // An H100 SXM has 39 bits to a CU, and an H200 has 46, which are also quicker. Asking for the clock is
+  // slow.
+  info.cus_outrun_memory = bus_bits <= 40 * info.compute_units;
   return {};
 }
 

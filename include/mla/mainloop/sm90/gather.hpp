@@ -6,6 +6,7 @@
 #include "mla/arch/arch.hpp"
 #include "mla/mainloop/sm90/ring.hpp"
 #include "mla/mainloop/softmax.hpp"
+#include "mla/schedule/thresholds.hpp"
 #include "mla/work/piece.hpp"
 
 namespace mla::detail::sm90 {
@@ -61,8 +62,17 @@ class entry_queue<Config, Step, true> {
   std::int32_t next_position_ = 0;
 };
 
-/// Rows that other workgroups read too, for other query rows, must stay in L2 until they have.
-MLA_DEVICE bool is_read_once(const piece& piece) { return piece.request.rows == piece.rows; }
+/// Rows that other workgroups read too must stay in L2 until they have: those for a request's other query
+/// rows, and in a sparse prefill those of neighbouring tokens, which choose much the same.
+template <class Config>
+MLA_DEVICE bool is_read_once(const decode_args<Config>& args, const piece& piece) {
+  if constexpr (paging_of<Config>::per_query_token) {
+    // A large call cuts few of its lists, so this piece stands for each.
+    const std::int64_t rows = std::int64_t{args.batch} * arch::uniform(piece.end);
+    if (rows >= least_prefill_bytes / operands<Config>::bytes) return false;
+  }
+  return piece.request.rows == piece.rows;
+}
 
 template <class Config>
 class row_gather {

@@ -7,6 +7,7 @@
 //   arrivals                at a tile's `empty`
 //   producer_registers      0 if every role keeps the registers of the launch
 //   costs, start            see schedule/thresholds.hpp
+//   is_bound_by_products    whether more rows in flight would only hold the consumers up
 //   run(shared, wave, pieces, body)  in a consumer: takes its registers and calls follow()
 #pragma once
 
@@ -77,7 +78,7 @@ struct pipeline : by_role<Config> {
   using storage = shared_storage<Config, typename Roles::storage, stages>;
   using loader =
       std::conditional_t<operands<Config>::widened, widening_producer<Config, storage, producer_waves>,
-                         producer<Config, storage, Roles::start>>;
+                         producer<Config, storage, Roles::start, Roles::is_bound_by_products>>;
 
   MLA_DEVICE static void prepare(storage& shared, int lane) {
     if (lane != 0) return;

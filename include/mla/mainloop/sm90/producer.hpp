@@ -19,11 +19,12 @@
 namespace mla::detail::sm90 {
 
 /// Each warp loads 16 tokens of a tile.
-template <class Config, class Storage, slow_start Start>
+template <class Config, class Storage, slow_start Start, bool IsBoundByProducts>
 class producer {
   static constexpr int query_rows = stored_query_rows<decltype(Storage::consumers)>;
   static constexpr int lookup_tokens = 2 * tile_tokens;
-  /// A batch of copies is a quarter of a tile. Rows that lie apart take longer to come, and get one more.
+  /// A batch of copies is a quarter of a tile. One more is in flight where rows lie apart, and so take longer
+  /// to come, or where the consumers have time to spare.
   static constexpr int batches_in_flight =
       ceil_div(bytes_in_flight, tile_tokens / 4 * operands<Config>::bytes);
 
@@ -56,7 +57,7 @@ class producer {
     find_place();
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
-    const arch::l2_policy policy(is_read_once(piece));
+    const arch::l2_policy policy(is_read_once(args, piece));
     // With block scales the wgmma_fp8 loop has no vector register for this.
     if constexpr (query_rows == 0 && operands<Config>::scale_count > 0) ring_.lap = arch::uniform(ring_.lap);
     if constexpr (query_rows > 0) {
@@ -118,7 +119,7 @@ class producer {
       if (i > 0) arch::cp_async_commit();
       if (slow) arch::cp_async_wait<Start.batches - 1>();
       arch::cp_async_wait<batches_in_flight>();
-      if (!scattered) arch::cp_async_wait<batches_in_flight - 1>();
+      if (IsBoundByProducts && !scattered) arch::cp_async_wait<batches_in_flight - 1>();
     });
     if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens);
     arch::cp_async_commit();

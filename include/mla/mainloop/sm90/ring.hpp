@@ -11,7 +11,8 @@
 
 namespace mla::detail::sm90 {
 
-inline constexpr int tile_tokens = 64;
+inline constexpr int tile_tokens_log2 = 6;
+inline constexpr int tile_tokens = 1 << tile_tokens_log2;
 inline constexpr int cache_block_bytes = tile_tokens * arch::block_row_bytes;
 
 /// Placeholder for an array that a format does not need.

@@ -32,7 +32,7 @@ class widening_producer {
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     rows_.start(args, piece);
     const int end = arch::uniform(piece.end);
-    const arch::l2_policy policy(is_read_once(piece));
+    const arch::l2_policy policy(is_read_once(args, piece));
     if (arch::wave_index() % Waves >= Waves - 4) fill_query(args, piece);
     // Even a piece with no token takes a step, since the consumers take its q only after the tile before.
     int first = arch::uniform(piece.begin);

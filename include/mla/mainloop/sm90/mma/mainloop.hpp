@@ -192,14 +192,29 @@ struct roles {
   }();
   static constexpr int consumer_registers =
       waves == 16 ? 256 - producer_registers : (504 - producer_registers) / 2;
+  /// Shorter rows, and those that take more work to convert, keep a CU busy at its share of the bandwidth.
+  static constexpr bool waits_for_memory = [] {
+    using ops = operands<Config>;
+    using stored = typename ops::latent_type;
+    const bool is_plain = !ops::widened && ops::scales != scale_kind::exact && ops::query_terms == 1;
+    return is_plain && ops::bytes >= 576 && (sizeof(stored) == 2 || (fp8_float<stored> && Rows == band_rows));
+  }();
+  static constexpr int headroom = [] {
+    if (!waits_for_memory) return least_headroom;
+    if (std::is_same_v<typename operands<Config>::latent_type, fp8_e4m3fnuz>)
+      return 2;  // no conversion units
+    return Rows == band_rows ? 6 : 5;
+  }();
   /// A piece and a cut each cost about a microsecond, more with more rows, whatever a token's size.
-  static constexpr loop_costs costs{.granule_log2 = 4,
+  static constexpr loop_costs costs{.granule_log2 = tile_tokens_log2,
                                     .piece = 128,
                                     .cut = 4 * rows,
                                     .least_share = 64,
                                     .folds = folds,
-                                    .small_tokens = 384};
+                                    .small_tokens = 384,
+                                    .headroom = headroom};
   static constexpr slow_start start{};
+  static constexpr bool is_bound_by_products = !waits_for_memory;
 
   template <class Storage, class Pieces, class Body>
   MLA_DEVICE static void run(Storage& shared, [[maybe_unused]] int wave, const Pieces& pieces, Body& body) {

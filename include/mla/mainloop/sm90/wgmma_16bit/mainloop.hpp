@@ -196,11 +196,13 @@ struct loop : by_role<Config> {
   static constexpr int threads = shape.waves * arch::wave_size;
   static constexpr int workgroups_per_cu = 1;
   /// Widened rows are slow to start, and the small tile is slow to widen them.
-  static constexpr loop_costs costs{.granule_log2 = 4,
-                                    .piece = 416,
-                                    .cut = 256,
-                                    .least_share = widened ? 192 : 128,
-                                    .small_tokens = widened ? 224 : 448};
+  static constexpr loop_costs costs{
+      .granule_log2 = tile_tokens_log2,
+      .piece = 416,
+      .cut = 256,
+      .least_share = widened ? 192 : 128,
+      .small_tokens = widened ? 224 : 448,
+      .headroom = !widened && operands<Config>::latent_width == 512 ? 6 : least_headroom};
 
   using storage = loop_storage<Config, clamp(stages, 2, most_stages)>;
 

@@ -36,7 +36,7 @@ class producer {
 
     load_tile<sizeof(typename Config::query)>(own_query_row(args, piece), 0,
                                               arch::l2_policy(piece.parts == 1));
-    const arch::l2_policy policy(is_read_once(piece) && piece.end - piece.begin < long_piece);
+    const arch::l2_policy policy(is_read_once(args, piece) && piece.end - piece.begin < long_piece);
 
     row_location row{};
     MLA_NO_UNROLL

@@ -19,7 +19,7 @@ class widening_producer {
   MLA_DEVICE void attend(const decode_args<Config>& args, const piece& piece) {
     row_widener<Config, 4> rows(shared_.side);
     rows.start(args, piece);
-    const arch::l2_policy policy(is_read_once(piece));
+    const arch::l2_policy policy(is_read_once(args, piece));
 
     const int end = arch::uniform(piece.end);
     int leader = 0;  // of the tile that is looked up

@@ -153,15 +153,22 @@ struct roles {
   static constexpr int arrivals = 2 * arch::warpgroup_size;
   /// A launch gives each of the three warpgroups 168. At 32 rows, only consumers with block scales need more.
   static constexpr int producer_registers = Rows == 64 ? 56 : operands<Config>::scale_count > 0 ? 120 : 0;
-  static constexpr int small_tokens = Rows == 64 ? (is_fast ? 256 : 448) : (is_fast ? 64 : 384);
+  /// Block scales slow the small tile down more than a tall one.
+  static constexpr int accurate_small_tokens = operands<Config>::scale_count > 0 ? 320
+                                               : Rows == 64                      ? 448
+                                                                                 : 384;
+  static constexpr int small_tokens = !is_fast ? accurate_small_tokens : Rows == 64 ? 256 : 64;
   /// q, the output and filling the loop make a piece cost as much as several tiles.
-  static constexpr loop_costs costs{.granule_log2 = 4,
-                                    .piece = 192 + (4 * rows),
-                                    .cut = 6 * rows,
-                                    .least_share = 2 * rows,
-                                    .small_tokens = small_tokens};
+  static constexpr loop_costs costs{
+      .granule_log2 = tile_tokens_log2,
+      .piece = 192 + (4 * rows),
+      .cut = 6 * rows,
+      .least_share = 2 * rows,
+      .small_tokens = small_tokens,
+      .headroom = is_fast && operands<Config>::latent_width == 512 ? 2 : least_headroom};
   /// The fast loop's code is short enough to be fetched beside the rows.
   static constexpr slow_start start = is_fast ? slow_start{} : slow_start{2, 2};
+  static constexpr bool is_bound_by_products = !is_fast;
 
   template <class Storage, class Pieces, class Body>
   MLA_DEVICE static void run(Storage& shared, int /*wave*/, const Pieces& pieces, Body& body) {
