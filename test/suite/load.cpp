@@ -1,8 +1,13 @@
 // Sizes and crowding far beyond the usual. These need about 40 GiB of device memory and minutes, so they run
 // only if MLA_TEST_LOAD=1.
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <cstdlib>
 #include <deque>
+#include <filesystem>
+#include <future>
+#include <string>
 #include <thread>
 
 #include "suite/suite.hpp"
@@ -176,6 +181,54 @@ TEST_P(Load, WhileAnotherKernelHoldsTheDevice) {
     ASSERT_TRUE(call.download());
     EXPECT_TRUE(same_bits(call.bits(), alone));
   }
+}
+
+/// Runs the current test in a second process too, unless this is it. The result is the exit code.
+std::future<int> start_second_process() {
+  if (environment_number("MLA_TEST_IS_SECOND") == 1U) return std::async([] { return 0; });
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  const std::string command = "env -u GTEST_TOTAL_SHARDS -u GTEST_SHARD_INDEX MLA_TEST_IS_SECOND=1 '" +
+                              std::filesystem::read_symlink("/proc/self/exe").string() +
+                              "' --gtest_brief=1 --gtest_filter=" + test.test_suite_name() + "." +
+                              test.name();
+  // NOLINTNEXTLINE(bugprone-command-processor, concurrency-mt-unsafe)
+  return std::async(std::launch::async, [command] { return std::system(command.c_str()); });
+}
+
+TEST_P(Load, WhileAnotherProcessPreemptsIt) {
+  // A graph outlasts a time slice. Each of its calls has an output of its own, and gets the small tile of a
+  // kernel for more rows where the config has one.
+  const int calls = sized(2, 1000, 1000);
+  std::deque<problem> problems;
+  for (const int heads : {17, 33}) {
+    ASSERT_TRUE(problems.emplace_back(with_every_option(config(), {.lengths = {1000}, .heads = heads}))
+                    .decodes_right());
+  }
+  const plane& widest = problems.back().args.out;
+  const std::size_t bytes = widest.outer_stride * widest.element_bytes;
+  buffer kept(calls * bytes, 0);
+  const backend::stream queue;
+  const backend::graph graph(queue, [&] {
+    for (int i = 0; i < calls; ++i) {
+      arguments args = problems[i % 2].on_device();
+      args.out.data = kept.device() + (i * bytes);
+      EXPECT_TRUE(config().call(entry::decode, args, queue).ok());
+    }
+  });
+  kept.upload();
+  graph.replay();
+  kept.download();
+  const std::vector alone(kept.host().begin(), kept.host().end());
+
+  std::future<int> second = start_second_process();
+  for (int replay = 0;
+       replay < sized(1, 30, 100) || second.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+       ++replay) {
+    graph.replay();
+    kept.download();
+    ASSERT_TRUE(std::ranges::equal(kept.host(), alone)) << "replay " << replay;
+  }
+  EXPECT_EQ(second.get(), 0);
 }
 
 }  // namespace

@@ -99,12 +99,9 @@ class decode {
       if (waves == scan_waves || wave_ < scan_waves)
         detail::assign<loops::has_small, has_idle_start>(shared_.schedule, call_);
       if (prefetches) guess.look_up(args(), call_.plan(), wave_ - scan_waves);
-      if (wave_ == waves - 1) loop::prepare(shared_.main, detail::arch::fresh_lane());
+      if constexpr (loops::has_small) detail::arch::sync_workgroup();  // for is_small()
+      if (wave_ == waves - 1) prepare_loop();
       detail::arch::sync_workgroup();
-      if (loops::has_small && is_small()) {
-        if (wave_ == waves - 1) loops::small::prepare(shared_.small, detail::arch::fresh_lane());
-        detail::arch::sync_workgroup();
-      }
       detail::chosen_launch::allow_next();
       if (prefetches) guess.prefetch(args());
     }
@@ -177,6 +174,16 @@ class decode {
   }
 
  private:
+  /// Only the loop that runs may be prepared. The two share their memory, and when a Hopper kernel is
+  /// preempted, a barrier that it once initialised can be written back over the data that took its place.
+  MLA_DEVICE void prepare_loop() const {
+    if (loops::has_small && is_small()) {
+      loops::small::prepare(shared_.small, detail::arch::fresh_lane());
+    } else {
+      loop::prepare(shared_.main, detail::arch::fresh_lane());
+    }
+  }
+
   template <class Body>
   MLA_DEVICE void run_loop(Body& body) {
     if (detail::arch::uniform(assigned().first.rows) <= 0) return;
