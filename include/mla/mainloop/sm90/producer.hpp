@@ -57,7 +57,8 @@ class producer {
     find_place();
     const int begin = arch::uniform(piece.begin);
     const int end = arch::uniform(piece.end);
-    const arch::l2_policy policy(is_read_once(args, piece));
+    const bool read_once = arch::uniform(static_cast<int>(is_read_once(args, piece))) != 0;
+    const arch::l2_policy policy(read_once);
     // With block scales the wgmma_fp8 loop has no vector register for this.
     if constexpr (query_rows == 0 && operands<Config>::scale_count > 0) ring_.lap = arch::uniform(ring_.lap);
     if constexpr (query_rows > 0) {
@@ -73,7 +74,8 @@ class producer {
       const row_source source = reader_of(args).source(row);
       MLA_NO_UNROLL
       for (int half = 0; half < 2 && first + (half * tile_tokens) < end; ++half)
-        fill_stage(source, half, policy, reader_of(args).tokens_per_entry() == 1);
+        fill_stage(source, half, policy,
+                   reader_of(args).tokens_per_entry() == 1 || (!IsBoundByProducts && read_once));
     }
   }
 
@@ -108,18 +110,18 @@ class producer {
   }
 
   /// `own` counts in the lanes of this half of the warp.
-  MLA_DEVICE void fill_stage(const row_source& own, int half, arch::l2_policy policy, bool scattered) {
+  MLA_DEVICE void fill_stage(const row_source& own, int half, arch::l2_policy policy, bool has_extra_batch) {
     stage_header<Config>& header = shared_.headers[ring_.slot];
     const row_gather<Config> gather(shared_.tiles[ring_.slot], header, first_token(), lane_);
     const auto rows = gather.distribute(own, half * wave_tokens);
     header.empty.wait(ring_.lap ^ 1);
     const bool slow = Start.tiles > 0 && slow_tiles_ > 0;
     if (slow) --slow_tiles_;
-    gather.start(rows, policy, [scattered, slow](int i) {
+    gather.start(rows, policy, [has_extra_batch, slow](int i) {
       if (i > 0) arch::cp_async_commit();
       if (slow) arch::cp_async_wait<Start.batches - 1>();
       arch::cp_async_wait<batches_in_flight>();
-      if (IsBoundByProducts && !scattered) arch::cp_async_wait<batches_in_flight - 1>();
+      if (!has_extra_batch) arch::cp_async_wait<batches_in_flight - 1>();
     });
     if constexpr (operands<Config>::scale_count > 0) gather.start_scales(own, half * wave_tokens);
     arch::cp_async_commit();
