@@ -27,15 +27,15 @@ namespace backend = mla;
 namespace backend = mla::cpu;
 #endif
 
-/// Memory that the host and the device can both reach, until the program ends. An engine passes the device
+/// Pinned host memory, which the device can reach too, until the program ends. An engine passes the device
 /// memory that it has.
 template <class T>
 T* allocate(std::size_t count) {
   void* memory = nullptr;
 #if MLA_HIP
-  if (hipMallocManaged(&memory, count * sizeof(T)) != hipSuccess) memory = nullptr;
+  if (hipHostMalloc(&memory, count * sizeof(T), hipHostMallocDefault) != hipSuccess) memory = nullptr;
 #elif MLA_CUDA
-  if (cudaMallocManaged(&memory, count * sizeof(T)) != cudaSuccess) memory = nullptr;
+  if (cudaMallocHost(&memory, count * sizeof(T)) != cudaSuccess) memory = nullptr;
 #else
   memory = std::calloc(count, sizeof(T));
 #endif
