@@ -95,7 +95,7 @@ def table(results: list[dict[str, Any]]) -> Iterator[str]:
     yield f"| {'Heads: shape' if has_rows else 'Shape'} | {' | '.join(map(' '.join, columns))} |"
     yield "|---|" + "--:|" * len(columns)
     for label, row in lines:
-        yield f"| {label} | " + " | ".join(cell(row[cache], name) for cache, name in columns) + " |"
+        yield f"| {label.replace(' x ', 'x')} | " + " | ".join(cell(row[cache], name) for cache, name in columns) + " |"
 
 
 def conditions(run: Run) -> tuple[object, ...]:
