@@ -174,8 +174,8 @@ class decode {
   }
 
  private:
-  /// Only the loop that runs may be prepared. The two share their memory, and when a Hopper kernel is
-  /// preempted, a barrier that it once initialised can be written back over the data that took its place.
+  /// Only the loop that runs may be prepared. The two share their memory, and on Hopper, data in the
+  /// place of an initialised barrier is at times corrupted when the kernel is preempted.
   MLA_DEVICE void prepare_loop() const {
     if (loops::has_small && is_small()) {
       loops::small::prepare(shared_.small, detail::arch::fresh_lane());

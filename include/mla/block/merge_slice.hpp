@@ -132,7 +132,8 @@ class slice_merge {
     return result;
   }
 
-  /// As load(), from `first_part` on. With no branch, it reads the last part in place of those beyond it.
+  /// As load(), from `first_part` on. It reads the last part in place of those beyond it, since branches
+  /// would spill scalar registers on AMD.
   [[nodiscard]] MLA_DEVICE unit load_later(unsigned quad, int first_part) const {
     unit result;
     MLA_UNROLL
@@ -148,7 +149,7 @@ class slice_merge {
   }
 
   /// Keeps L2 from writing the partials that the wave has just merged, from unit `first` on, back to memory.
-  /// Eight neighbouring lanes have read eight whole lines, unless a line is shared with another wave.
+  /// Eight neighbouring lanes have read eight whole lines, unless the wave reads half lines.
   /// Only a vote orders those lanes' loads before the discard, which is less than the PTX manual asks for.
   MLA_DEVICE void discard(int first, int end) const {
     static_assert(merge_loads == 8);
